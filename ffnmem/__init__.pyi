@@ -1,0 +1,3 @@
+from .facts.fact import Fact as Fact
+
+__version__: str

@@ -1,0 +1,1 @@
+"""Scores that say how much each neuron matters to an answer."""

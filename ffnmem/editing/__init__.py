@@ -1,0 +1,1 @@
+"""Erase and rewrite facts in the FFN weights."""

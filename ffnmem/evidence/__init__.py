@@ -1,0 +1,1 @@
+"""Find one fact's neurons, and judge them against controls."""

@@ -1,0 +1,1 @@
+"""Facts, rewrites and corpora, and their readers. No torch."""

@@ -1,0 +1,107 @@
+"""A fact: a prompt and its answer."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from ffnmem.facts.wording import ANSWER_MARK, SUBJECT_MARK, fill_subject, mark_subject
+
+
+class _DerivedId(str):
+    """An id that nobody chose, so that `dataclasses.replace` derives it anew."""
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A prompt and its answer.
+
+    In the prompt and its paraphrases `[X]` or `{}` stands for the subject, and `[Y]`, `[MASK]` or `<mask>`
+    for the answer, which otherwise comes last. The default `id` derives from the content.
+    """
+
+    prompt: str
+    answer: str
+    _: KW_ONLY
+    subject: str | None = None
+    relation: str | None = None
+    paraphrases: Sequence[str] = ()
+    language: str | None = None
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        paraphrases = (self.paraphrases,) if isinstance(self.paraphrases, str) else self.paraphrases or ()
+        object.__setattr__(self, "paraphrases", tuple(paraphrases))
+        for prompt in (self.prompt, *self.paraphrases):
+            _check_prompt(prompt, self.subject)
+        object.__setattr__(self, "answer", _text(self.answer, f"The answer to {self.prompt!r}"))
+        if self.subject is not None:
+            object.__setattr__(self, "subject", _text(self.subject, f"The subject of {self.prompt!r}"))
+        derive = self.id in ("", None) or isinstance(self.id, _DerivedId)
+        object.__setattr__(self, "id", self._derived_id() if derive else str(self.id))
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        """The prompt and its paraphrases with the subject filled in, as the `prompt` column shows them."""
+        return tuple(fill_subject(prompt, self.subject) for prompt in (self.prompt, *self.paraphrases))
+
+    def with_subject(self, subject: str) -> "Fact":
+        """The same wordings and answer, asked of another subject."""
+        if self.subject is None:
+            raise ValueError(f"The fact {self.id!r} has no subject to swap. Give it subject=.")
+        marked = [mark_subject(prompt, self.subject) for prompt in (self.prompt, *self.paraphrases)]
+        usable = [prompt for prompt in marked if SUBJECT_MARK.search(prompt)]
+        if not usable:
+            raise ValueError(f"The subject {self.subject!r} is not in the prompt {self.prompt!r}.")
+        return Fact(
+            usable[0],
+            self.answer,
+            subject=subject,
+            relation=self.relation,
+            paraphrases=usable[1:],
+            language=self.language,
+        )
+
+    def _derived_id(self) -> str:
+        prompts = self.prompts
+        name = f"{prompts[0].strip()} → {self.answer}"
+        details = [self.subject, self.relation, self.language, prompts[1:]]
+        if any(details) or prompts[0] != prompts[0].strip():
+            content = json.dumps([prompts[0], *details], default=str)
+            name += " #" + hashlib.sha256(content.encode()).hexdigest()[:6]
+        return _DerivedId(name)
+
+
+Facts = Fact | Iterable[Fact]
+
+
+def as_facts(facts: Facts) -> list[Fact]:
+    """One fact or any iterable of them as a list, in which an id names one fact."""
+    listed = list(facts) if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
+    if not listed:
+        raise ValueError("No facts were given.")
+    checked: list[Fact] = []
+    by_id: dict[str, Fact] = {}
+    for fact in listed:
+        if not isinstance(fact, Fact):
+            raise ValueError(f"Expected Fact(prompt, answer), or facts from load_facts, not {fact!r:.80}.")
+        if by_id.setdefault(fact.id, fact) != fact:
+            raise ValueError(f"Two different facts have the id {fact.id!r}.")
+        checked.append(fact)
+    return checked
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{what} must be text, not {value!r}.")
+    if not value.strip():
+        raise ValueError(f"{what} is empty.")
+    return value.strip()
+
+
+def _check_prompt(prompt: str, subject: str | None) -> None:
+    marks = len(ANSWER_MARK.findall(_text(prompt, "The prompt")))
+    if marks > 1:
+        raise ValueError(f"{prompt!r} marks the answer {marks} times. One mark stands for all its tokens.")
+    if subject is None and SUBJECT_MARK.search(prompt):
+        raise ValueError(f"{prompt!r} has a place for a subject, but the fact has none. Give subject=.")

@@ -1,0 +1,1 @@
+"""Change activations, attention or weights, and measure the answer."""

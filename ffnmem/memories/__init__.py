@@ -1,0 +1,1 @@
+"""What fires a neuron's key, and what its value says."""

@@ -1,0 +1,1 @@
+"""Resumable runs, their reports, and the standard pipelines."""

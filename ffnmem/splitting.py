@@ -1,0 +1,112 @@
+"""How a verb's input splits into chunks, and how the chunks' results merge.
+
+`Run` calls a verb on consecutive pieces of its second argument and concatenates the tables. That is right
+for a verb that treats each fact alone. Any other verb says what it needs with `@splits(...)`, which changes
+nothing about a direct call.
+
+A result is a table, or a dict or dataclass of tables whose other values are plain JSON. A property that is
+computed from a dataclass's tables, such as a summary, needs no merging.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pandas as pd
+
+Arguments = Mapping[str, Any]
+"""All of a call's arguments but the model, by name, with the defaults filled in."""
+
+Verb = TypeVar("Verb", bound=Callable[..., Any])
+
+
+def seed_for(seed: int, *names: object) -> int:
+    """A seed that depends only on `seed` and on names such as a fact's id, never on order or chunking."""
+    content = json.dumps([int(seed), *map(str, names)]).encode()
+    return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
+
+
+def parts_of(result: Any) -> dict[str, Any]:
+    """The values that make up a dict or a dataclass, by name."""
+    if isinstance(result, dict):
+        return result
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result) if field.init}
+    raise ValueError(
+        f"A verb must return a DataFrame, or a dict or dataclass of them, not {type(result).__name__}."
+    )
+
+
+def concatenate(results: Sequence[Any], arguments: Arguments | None = None) -> Any:
+    """The default merge: tables end to end, also inside a dict or a dataclass, whose other values agree."""
+    first = results[0]
+    if isinstance(first, pd.DataFrame):
+        return _stack(results)
+    merged = {}
+    for name, value in parts_of(first).items():
+        values = [parts_of(result)[name] for result in results]
+        if isinstance(value, pd.DataFrame):
+            value = _stack(values)
+        elif any(other != value for other in values):
+            raise ValueError(f"The chunks disagree on {name!r}. Give the verb @splits(merge=...).")
+        merged[name] = value
+    return type(first)(**merged)
+
+
+def _stack(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    filled = [table for table in tables if len(table)] or [tables[0]]
+    stacked = pd.concat(filled, ignore_index=not any(filled[0].index.names))
+    # A chunk may have seen only some of a column's categories, or only its missing values.
+    for column in stacked:
+        dtypes = [table[column].dtype for table in filled if column in table]
+        if any(dtype != dtypes[0] for dtype in dtypes):
+            categorical = isinstance(dtypes[0], pd.CategoricalDtype)
+            stacked[column] = pd.Series(
+                stacked[column].tolist(), index=stacked.index, dtype="category" if categorical else None
+            )
+    return stacked
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """A verb's rules for being run in chunks.
+
+    over: The argument to split; by default the second. A chunk of a table is some of its rows, and a chunk
+        of any other iterable is a list.
+    whole: Never split. The result is still saved, reused and recorded.
+    together: Items with equal `together(item)` share a chunk, such as the facts of one relation. Items keep
+        their order, so input that is sorted by this key splits best.
+    prepare: `prepare(model, arguments)` sees the whole input once and returns the arguments to replace, such
+        as `{"controls": arguments["facts"]}` for a default that depends on all the facts.
+    stream: The argument is a corpus. It is read a chunk of texts at a time, and `merge` gets two results at
+        a time, the first being its own last result, so that memory stays flat.
+    part: Called on each chunk in place of the verb, with the verb's arguments, for a partial result.
+    merge: `merge(results, arguments)` joins the results of consecutive chunks.
+    finish: `finish(model, merged, arguments)` turns merged partial results into the verb's result.
+    """
+
+    over: str | None = None
+    whole: bool = False
+    together: Callable[[Any], Hashable] | None = None
+    prepare: Callable[[Any, Arguments], Arguments] | None = None
+    stream: bool = False
+    part: Callable[..., Any] | None = None
+    merge: Callable[[Sequence[Any], Arguments], Any] = concatenate
+    finish: Callable[[Any, Any, Arguments], Any] | None = None
+
+
+def splits(**rules: Any) -> Callable[[Verb], Verb]:
+    """Declare a verb's `Splitting`, as in `@splits(together=lambda fact: fact.relation)`."""
+
+    def declare(verb: Verb) -> Verb:
+        verb.__dict__["splitting"] = Splitting(**rules)
+        return verb
+
+    return declare
+
+
+def splitting_of(verb: Callable[..., Any]) -> Splitting:
+    return getattr(verb, "splitting", Splitting())

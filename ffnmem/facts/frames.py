@@ -1,0 +1,69 @@
+"""Stream the rows of a table that is not a file: a DataFrame, a dataset, a list or a hub id."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ffnmem.errors import check_choice
+from ffnmem.facts.cells import Row
+from ffnmem.facts.files import READERS
+
+
+def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[Row]:
+    """The rows of a DataFrame, or of any iterable of records or texts, counted from 0 as Python counts them."""
+    if isinstance(table, Mapping):
+        table = _one_split(table, name, split)
+    if isinstance(table, pd.DataFrame):
+        frame = table.reset_index(allow_duplicates=True) if any(table.index.names) else table
+        headings = [str(heading) for heading in frame.columns]
+        return (
+            Row(f"{name}, row {number}", list(zip(headings, values, strict=True)))
+            for number, values in enumerate(frame.itertuples(index=False, name=None))
+        )
+    if not isinstance(table, Iterable) or isinstance(table, bytes):
+        raise ValueError(f"{name} must be a path, a DataFrame, a dataset or a list, not {table!r:.60}.")
+    features = getattr(table, "features", None) or {}
+    labels = {column: feature for column, feature in features.items() if hasattr(feature, "int2str")}
+    return (Row.of(f"{name}, row {number}", _named(record, labels)) for number, record in enumerate(table))
+
+
+def is_hub_id(source: object) -> bool:
+    """Whether the source reads `owner/name` and is unlikely to be a mistyped path."""
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
+        return False
+    return not Path(source).parent.exists() and Path(source).suffix.lower() not in READERS
+
+
+def hub_dataset(name: str) -> Any:
+    """A hub data set's splits, streamed."""
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, streaming=True)
+    except Exception as error:  # Its errors share no base class.
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            f"{name!r} is neither a file nor a data set to be had from the hub: {cause}"
+        ) from error
+
+
+def _one_split(splits: Mapping[str, Any], name: str, split: str | None) -> Any:
+    if not splits or not all(hasattr(value, "features") for value in splits.values()):
+        raise ValueError(f"{name} is a dict. Pass a list of rows, or pandas.DataFrame(...) for columns.")
+    if split is None and len(splits) > 1:
+        raise ValueError(f"{name} has the splits {', '.join(splits)}. Pick one.")
+    split = next(iter(splits)) if split is None else split
+    check_choice("split", split, splits)
+    return splits[split]
+
+
+def _named(record: Any, labels: dict[str, Any]) -> Any:
+    """The record with the names of its class labels, which `datasets` stores as numbers (-1 for none)."""
+    if not labels:
+        return record
+    return record | {
+        column: dict(enumerate(label.names)).get(record[column]) for column, label in labels.items()
+    }

@@ -1,6 +1,14 @@
+from .attribution.ranking import activations as activations
+from .attribution.ranking import attribute as attribute
 from .facts.corpus import read_corpus as read_corpus
 from .facts.fact import Fact as Fact
 from .facts.load import load_facts as load_facts
 from .facts.rewrite import Rewrite as Rewrite
+from .interventions.patching import patch as patch
+from .interventions.scaling import ablate as ablate
+from .interventions.scaling import amplify as amplify
+from .interventions.score import score as score
+from .model.load import load_model as load_model
+from .model.model import Model as Model
 
 __version__: str

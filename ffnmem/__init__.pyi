@@ -3,6 +3,7 @@ from .attribution.ranking import attribute as attribute
 from .facts.corpus import read_corpus as read_corpus
 from .facts.fact import Fact as Fact
 from .facts.load import load_facts as load_facts
+from .facts.load import load_rewrites as load_rewrites
 from .facts.rewrite import Rewrite as Rewrite
 from .interventions.patching import patch as patch
 from .interventions.scaling import ablate as ablate

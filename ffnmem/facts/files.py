@@ -13,8 +13,10 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from ffnmem.facts.cells import Row, column_name, is_blank
+from ffnmem.facts.entry import EMPTY, Dropped
 
 MAX_BYTES = 500_000_000
+MAX_ROWS = 1_000_000
 HEADER_ROWS = 50
 _SAMPLE_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
@@ -25,6 +27,31 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 def check_size(name: object, size: int) -> None:
     if size > MAX_BYTES:
         raise ValueError(f"{name} holds {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:,.0f} MB.")
+
+
+def check_rows(name: object, count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"{name} has more than {MAX_ROWS:,} rows, which is the limit.")
+
+
+def all_rows(rows: Iterable[Row], name: object, dropped: Dropped) -> list[Row]:
+    """The rows that aren't empty, once it is known that they are within the limit."""
+    kept: list[Row] = []
+    for row in rows:
+        if row.empty:
+            dropped[EMPTY] += 1
+        else:
+            kept.append(row)
+            check_rows(name, len(kept))
+    return kept
+
+
+def visible(folder: Path, pattern: str) -> list[Path]:
+    """The matching paths in order, without hidden ones and Excel's lock files."""
+    paths = sorted(folder.glob(pattern))
+    return [
+        path for path in paths if not any(p.startswith((".", "~$")) for p in path.relative_to(folder).parts)
+    ]
 
 
 def read_lines(path: Path) -> Iterator[str]:

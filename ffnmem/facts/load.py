@@ -1,21 +1,102 @@
-"""Load facts from wherever they are kept."""
+"""Load facts and rewrites from wherever they are kept."""
 
+import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
-from ffnmem.errors import check_choice
-from ffnmem.facts.bundled import read_bundled
+from ffnmem.errors import check_count
+from ffnmem.facts.cells import located
+from ffnmem.facts.entry import DUPLICATES, Dropped, Entry
 from ffnmem.facts.fact import Fact
+from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.selection import of_relations, sample
+from ffnmem.facts.sources import Source, read_entries, source_name
+
+logger = logging.getLogger("ffnmem")
 
 
 def load_facts(
-    source: str,
+    source: Source,
     *,
     relations: str | Iterable[str] | None = None,
     language: str | None = None,
     limit: int | None = None,
     seed: int = 0,
+    split: str | None = None,
 ) -> list[Fact]:
-    """Read facts, keep those of the given relations and language, and sample `limit` evenly over relations."""
-    check_choice("source", source, ["bundled"])
-    return sample(of_relations(list(read_bundled(language)), relations), limit, seed)
+    """Read facts, keep those of the given relations and language, and sample `limit` evenly over relations.
+
+    `source` is "bundled", a table with `prompt` and `answer` (a file, a DataFrame, a `datasets` dataset, or a hub
+    id with its `split`), or the file or folder of ParaRel, mParaRel, LAMA T-REx, known_1000, CounterFact, zsRE
+    or LRE. Exact duplicates, empty rows and relations without templates are dropped, and counted in the log.
+    """
+    _check_options(language, limit, seed)
+    dropped = Dropped()
+    entries = read_entries(source, language, split, dropped)
+    distinct = _distinct((replace(entry, new_answer=None, neighbors=()) for entry in entries), dropped)
+    _report(source, len(distinct), "facts", dropped)
+    return sample(of_relations([entry.fact for entry in distinct], relations), limit, seed)
+
+
+def load_rewrites(
+    source: Source,
+    *,
+    relations: str | Iterable[str] | None = None,
+    language: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    split: str | None = None,
+) -> list[Rewrite]:
+    """Read CounterFact, zsRE or a table with a `new_answer` column. The options are those of `load_facts`.
+
+    Rows whose new answer is blank or is the old one ask for no change: they are dropped, and counted in the log.
+    """
+    _check_options(language, limit, seed)
+    dropped = Dropped()
+    entries = _distinct(read_entries(source, language, split, dropped), dropped)
+    if entries and not any(entry.new_answer for entry in entries):
+        raise ValueError(f"{source_name(source)} gives no new answers. Add a new_answer column.")
+    rewrites = {}
+    for entry in entries:
+        if not entry.new_answer:
+            dropped["rows without a new answer"] += 1
+        elif entry.new_answer == entry.fact.answer:
+            dropped["rows whose new answer is the old one"] += 1
+        else:
+            with located(entry.place):
+                rewrites[entry.fact] = Rewrite(entry.fact, entry.new_answer, neighbors=entry.neighbors)
+    _report(source, len(rewrites), "rewrites", dropped)
+    return [rewrites[fact] for fact in sample(of_relations(list(rewrites), relations), limit, seed)]
+
+
+def _check_options(language: str | None, limit: int | None, seed: int) -> None:
+    if not isinstance(language, str | None):
+        raise ValueError(f'language must be one code, such as "en", not {language!r}.')
+    if limit is not None:
+        check_count("limit", limit)
+    check_count("seed", seed, minimum=0)
+
+
+def _distinct(entries: Iterable[Entry], dropped: Dropped) -> list[Entry]:
+    """The first of each set of equal entries. An id must name one entry."""
+    seen = set()
+    by_id: dict[str, Entry] = {}
+    for entry in entries:
+        fact = entry.fact
+        fields = vars(fact) | {"id": None if entry.numbered else fact.id}
+        content = (*fields.values(), entry.new_answer, entry.neighbors)
+        if content in seen:
+            dropped[DUPLICATES] += 1
+        elif (first := by_id.setdefault(fact.id, entry)) is not entry:
+            raise ValueError(f"{entry.place}: the fact {fact.id!r} is given differently at {first.place}.")
+        seen.add(content)
+    return list(by_id.values())
+
+
+def _report(source: Source, count: int, what: str, dropped: Dropped) -> None:
+    reasons = "; ".join(f"{reason}: {number:,}" for reason, number in dropped.items() if number)
+    left_out = f" Dropped {reasons}." if reasons else ""
+    if not count:
+        raise ValueError(f"{source_name(source)} holds no {what}.{left_out}")
+    level = logging.WARNING if reasons else logging.INFO
+    logger.log(level, "%s: read %s %s.%s", source_name(source), f"{count:,}", what, left_out)

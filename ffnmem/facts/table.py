@@ -1,0 +1,65 @@
+"""A user's own table: `prompt` and `answer`, and optional columns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ffnmem.facts.cells import Row, as_text, located
+from ffnmem.facts.entry import DUPLICATES, Dropped, Entry
+from ffnmem.facts.fact import Fact
+
+REQUIRED = ("prompt", "answer")
+_SHARED = ("answer", "subject", "relation", "language", "new_answer")
+
+
+def read_table(rows: list[Row], dropped: Dropped) -> Iterator[Entry]:
+    """Rows that share an id are one fact: the first gives its prompt, the others its paraphrases."""
+    groups: dict[str | int, list[Row]] = {}
+    for number, row in enumerate(rows):
+        with located(row.place):
+            groups.setdefault(row.text("id") or number, []).append(row)
+    for group in groups.values():
+        yield _entry(group, dropped)
+
+
+def _entry(rows: list[Row], dropped: Dropped) -> Entry:
+    shared = _shared(rows)
+    new_answer = shared.pop("new_answer", None)
+    fields: dict[str, Any] = {"answer": "", **shared}
+    prompts: dict[str, None] = {}
+    neighbors: dict[Fact | str, None] = {}
+    for row in rows:
+        with located(row.place):
+            own = [
+                row.text("prompt") or "",
+                *(as_text(text, "paraphrase") for text in row.items("paraphrases")),
+            ]
+            # Checked row by row, so that a message names the row at fault.
+            Fact(own[0], paraphrases=own[1:], **fields)
+            known = len(prompts) + len(neighbors)
+            prompts |= dict.fromkeys(own)
+            neighbors |= dict.fromkeys(map(_neighbor, row.items("neighbors")))
+            dropped[DUPLICATES] += len(prompts) + len(neighbors) == known
+    prompt, *paraphrases = prompts
+    fact = Fact(prompt, paraphrases=paraphrases, id=rows[0].text("id") or "", **fields)
+    return Entry(rows[0].place, fact, new_answer, tuple(neighbors))
+
+
+def _shared(rows: list[Row]) -> dict[str, str]:
+    """What the rows of one fact say of it. Each may leave blank what another gives."""
+    shared: dict[str, str] = {}
+    for row in rows:
+        with located(row.place):
+            for column in _SHARED:
+                if (value := row.text(column)) and shared.setdefault(column, value) != value:
+                    raise ValueError(
+                        f"the {column} is {value!r}, but an earlier row with the id {row.text('id')!r} has "
+                        f"{shared[column]!r}. Rows that share an id are one fact."
+                    )
+    return shared
+
+
+def _neighbor(item: object) -> Fact | str:
+    if isinstance(item, Mapping):
+        row = Row.of("", item)
+        return Fact(row.text("prompt") or "", row.text("answer") or "", subject=row.text("subject"))
+    return as_text(item, "neighbor")

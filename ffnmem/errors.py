@@ -12,3 +12,7 @@ def check_choice(name: str, value: object, known: Collection[str]) -> None:
 def check_count(name: str, value: object, *, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+class NothingToRun(ValueError):
+    """The model can use none of the prompts given."""

@@ -1,0 +1,87 @@
+"""Rank a prompt's neurons by an attribution method."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ffnmem.attribution.activation import activation
+from ffnmem.attribution.gradient import gradient
+from ffnmem.attribution.integrated_gradients import integrated_gradients
+from ffnmem.attribution.scores import Request, Scores
+from ffnmem.attribution.verified import verified
+from ffnmem.errors import check_choice, check_count
+from ffnmem.facts.fact import Facts
+from ffnmem.model.engine import Batch, batches
+from ffnmem.model.model import Model
+from ffnmem.model.prompts import At, Prompt, encode
+from ffnmem.model.tables import check_rows, prompt_table
+
+METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
+    "verified": verified,
+    "activation": activation,
+    "gradient": gradient,
+    "integrated_gradients": integrated_gradients,
+}
+
+
+def attribute(
+    model: Model,
+    facts: Facts,
+    *,
+    method: str = "verified",
+    at: At = "answer",
+    top_k: int | None = 100,
+    steps: int | None = None,
+    by_position: bool = False,
+) -> pd.DataFrame:
+    """Each prompt's `top_k` neurons, best first; `top_k=None` gives every neuron.
+
+    A positive `score` supports the answer; each method's function gives its units. Over several positions
+    a neuron has one score and its mean activation, unless `by_position` keeps the positions apart.
+    """
+    check_choice("method", method, METHODS)
+    if top_k is not None:
+        check_count("top_k", top_k)
+    if steps is not None:
+        check_count("steps", steps)
+        if method != "integrated_gradients":
+            raise ValueError(f"steps belongs to integrated_gradients, not to {method!r}.")
+    request = Request(at, top_k, by_position, steps)
+    prompts = encode(model, facts)
+    places = np.array([len(prompt.positions(at)) for prompt in prompts])
+    scored = model.n_layers * model.n_neurons * (places if by_position else np.ones_like(places))
+    check_rows(int((scored if top_k is None else np.minimum(scored, top_k)).sum()))
+
+    best: dict[Prompt, dict[str, np.ndarray]] = {}
+    for batch in batches(model, sorted(prompts, key=len), "Scoring neurons"):
+        for prompt, scores in zip(batch.prompts, METHODS[method](batch, request), strict=True):
+            best[prompt] = _best(prompt, scores, request)
+    columns = {name: np.concatenate([best[prompt][name] for prompt in prompts]) for name in best[prompts[0]]}
+    return prompt_table(prompts, [len(best[prompt]["score"]) for prompt in prompts], **columns)
+
+
+def activations(model: Model, facts: Facts, *, at: At = "answer", top_k: int | None = 100) -> pd.DataFrame:
+    """Each prompt's `top_k` highest activations over the positions `at`; `top_k=None` gives them all."""
+    return attribute(model, facts, method="activation", at=at, top_k=top_k, by_position=True).drop(
+        columns="score"
+    )
+
+
+def _best(prompt: Prompt, scores: Scores, request: Request) -> dict[str, np.ndarray]:
+    flat = scores.score.flatten()
+    available = int((~flat.isnan()).sum())
+    chosen = flat.nan_to_num(nan=-torch.inf).topk(min(request.top_k or available, available)).indices
+    index = np.unravel_index(chosen.cpu().numpy(), scores.score.shape)
+    layer, place, neuron = index
+    columns: dict[str, np.ndarray] = {}
+    if request.by_position:
+        columns["position"] = np.array(prompt.positions(request.at))[place]
+        columns["token"] = np.array(prompt.tokens, dtype=object)[columns["position"]]
+    activation = scores.activation if request.by_position else scores.activation.mean(1, keepdim=True)
+    tensors = {"activation": activation, "score": scores.score, **scores.columns}
+    numbers = {
+        name: t.expand_as(scores.score).cpu().numpy()[index].astype(float) for name, t in tensors.items()
+    }
+    return {**columns, "layer": layer, "neuron": neuron, **numbers}

@@ -1,0 +1,46 @@
+"""Carry neurons' activations from one prompt into another."""
+
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from ffnmem.facts.fact import Fact, Facts, as_facts
+from ffnmem.interventions.effects import measure
+from ffnmem.model.alignment import matching
+from ffnmem.model.engine import batches
+from ffnmem.model.model import Model
+from ffnmem.model.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.model.prompts import At, Prompt, encode, encode_fact
+from ffnmem.model.reading import read_site
+from ffnmem.model.variants import Variant
+
+
+def patch(model: Model, fact: Facts, source: Fact, neurons: Neurons, *, at: At = "answer") -> pd.DataFrame:
+    """Give the neurons the activations that they have in `source`, and measure both facts' answers.
+
+    `source_prob_before` and `source_prob_after` are for the source's answer, in the wording of `fact`.
+    Each wording takes from the source's wording of the same number, or failing that from its first.
+    Prompts of unequal length are aligned by role: subject to subject, answer to answer.
+    """
+    if not isinstance(source, Fact):
+        raise ValueError(f"source must be one Fact, not a {type(source).__name__}.")
+    facts = as_facts(fact)
+    prompts = encode(model, facts)
+    # The id stays, so that the source's answer is measured under the same neurons.
+    crossed = [p for f in facts for p in encode_fact(model, replace(f, answer=source.answer, id=str(f.id)))]
+    pairs = pairs_by_fact(model, facts, neurons)
+    donors = {
+        prompt.wording: (prompt, activations)
+        for batch in batches(model, encode(model, source))
+        for prompt, activations in zip(batch.prompts, read_site(batch, "all"), strict=True)
+    }
+
+    def changed(prompt: Prompt) -> Variant:
+        donor, activations = donors.get(prompt.wording) or donors[min(donors)]
+        shift = activations[:, torch.tensor(matching(prompt, donor, at))]
+        return Variant(prompt, change_neurons(pairs[prompt.fact.id], prompt.positions(at), shift=shift))
+
+    both = measure(model, prompts + crossed, changed)
+    own, other = both[: len(prompts)], both[len(prompts) :].reset_index(drop=True)
+    return own.assign(source_prob_before=other["prob_before"], source_prob_after=other["prob_after"])

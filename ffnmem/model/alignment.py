@@ -1,0 +1,50 @@
+"""Match the positions of two prompts of unequal length."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from ffnmem.model.prompts import At, Prompt
+
+
+def align(target: Prompt, source: Prompt) -> list[int]:
+    """For each position of `target`, the position of `source` that plays the same role.
+
+    The n-th answer position meets the n-th. The subjects and the stretches around them meet first to first
+    and last to last, and evenly between.
+    """
+    with_subject = all(p.subject for p in (target, source)) and _subject_first(target) == _subject_first(
+        source
+    )
+    matched: list[int] = []
+    for (start, end), (first, last) in zip(
+        _parts(target, with_subject), _parts(source, with_subject), strict=True
+    ):
+        matched += _spread(end - start, min(first, max(last - 1, 0)), max(last - 1, 0))
+    for n, position in enumerate(target.answer):
+        matched[position] = source.answer[min(n, len(source.answer) - 1)]
+    return matched
+
+
+def matching(target: Prompt, source: Prompt, at: At) -> list[int]:
+    """The positions of `source` that stand for the target's positions `at`."""
+    if at in ("subject", "subject_last"):
+        subject = source.positions(at)
+        return _spread(len(target.positions(at)), subject[0], subject[-1])
+    matched = align(target, source)
+    return [matched[position] for position in target.positions(at)]
+
+
+def _spread(count: int, first: int, last: int) -> list[int]:
+    return np.linspace(last, first, count)[::-1].round().astype(int).tolist()
+
+
+def _subject_first(prompt: Prompt) -> bool:
+    return prompt.subject[0] <= prompt.answer[0]
+
+
+def _parts(prompt: Prompt, with_subject: bool) -> list[tuple[int, int]]:
+    cuts = [0, prompt.answer[0], prompt.answer[-1] + 1, len(prompt)]
+    if with_subject:
+        cuts += [prompt.subject[0], prompt.subject[-1] + 1]
+    return list(pairwise(sorted(cuts)))

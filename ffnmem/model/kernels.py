@@ -1,0 +1,90 @@
+"""Faster kernels for a model's modules, in place only while the engine runs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+Forward = Callable[..., Any]
+
+# torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _multiply(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _multiply(gradient, ctx.weight.T, None), None, None
+
+
+def linear(
+    x: Float[Tensor, "*batch inputs"],
+    weight: Float[Tensor, "outputs inputs"],
+    bias: Float[Tensor, " outputs"] | None = None,
+) -> Float[Tensor, "*batch outputs"]:
+    """`x @ weight.T + bias` on the device's fastest kernel. Gradients flow to `x` alone."""
+    return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _multiply(x, weight.detach(), bias)
+
+
+def matrix(module: Any) -> Float[Tensor, "outputs inputs"]:
+    """A view of a projection's weight. GPT-2's `Conv1D` stores it transposed."""
+    weight = module.weight.detach()
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def is_projection(module: nn.Module) -> bool:
+    """Subclasses, such as quantised layers, compute something else."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def project(module: Any, x: Tensor) -> Tensor:
+    return linear(x, matrix(module), None if module.bias is None else module.bias.detach())
+
+
+def project_some(module: nn.Module, tokens: Int[Tensor, " kept"], x: Tensor) -> Tensor:
+    """Project the given tokens and leave zeros for the others."""
+    flat = x.flatten(0, -2)
+    kept = project(module, flat[tokens])
+    return kept.new_zeros(len(flat), kept.shape[-1]).index_copy_(0, tokens, kept).unflatten(0, x.shape[:-1])
+
+
+def fast_forwards(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Forward]]:
+    for module in modules:
+        if is_projection(module):
+            yield module, partial(project, module)
+        elif isinstance(module, NewGELUActivation):
+            yield module, partial(F.gelu, approximate="tanh")
+
+
+@contextmanager
+def overriding(forwards: Iterable[tuple[nn.Module, Forward]]) -> Iterator[None]:
+    """Give modules another `forward` for the length of the block."""
+    earlier = []
+    try:
+        for module, forward in forwards:
+            earlier.append((module, vars(module).get("forward")))
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, own in reversed(earlier):
+            vars(module).pop("forward", None)
+            if own is not None:
+                vars(module)["forward"] = own

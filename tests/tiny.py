@@ -1,0 +1,94 @@
+"""Tiny random models of every tested architecture, with tokenizers trained on the bundled facts."""
+
+from functools import cache
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+import ffnmem
+from ffnmem.facts.corpus import bundled_corpus
+from ffnmem.facts.wording import fill
+
+CONTEXT = 128
+SIZE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "initializer_range": 0.2}
+BLOCK = {**SIZE, "intermediate_size": 48, "max_position_embeddings": CONTEXT}
+GROUPED = {**BLOCK, "num_key_value_heads": 2, "head_dim": 8}
+CONFIGS = {
+    "gpt2": (hf.GPT2Config, {**SIZE, "n_inner": 48, "n_positions": CONTEXT}),
+    "gpt_neox": (hf.GPTNeoXConfig, BLOCK),
+    "llama": (hf.LlamaConfig, GROUPED),
+    "qwen2": (hf.Qwen2Config, GROUPED),
+    "qwen3": (hf.Qwen3Config, GROUPED),
+    "gemma2": (hf.Gemma2Config, {**GROUPED, "sliding_window": 4, "final_logit_softcapping": 5.0}),
+    "bloom": (hf.BloomConfig, SIZE),
+    "bert": (hf.BertConfig, BLOCK),
+    "roberta": (hf.RobertaConfig, {**BLOCK, "max_position_embeddings": CONTEXT + 2}),
+}
+ARCHITECTURES = list(CONFIGS)
+MASKED = ["bert", "roberta"]
+
+
+def _texts():
+    facts = ffnmem.load_facts("bundled")
+    sentences = [fill(p, f.answer, f.subject).text for f in facts for p in (f.prompt, *f.paraphrases)]
+    return sentences + bundled_corpus(None)
+
+
+@cache
+def _byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=900,
+        special_tokens=["<s>", "<pad>", "</s>", "<mask>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_texts(), trainer)
+    return tokenizer.to_str()
+
+
+def _word_piece():
+    """Whole words and single characters, listed rather than trained, because that trainer isn't repeatable."""
+    normalizer, splitter = normalizers.BertNormalizer(lowercase=False), pre_tokenizers.BertPreTokenizer()
+    words = {
+        word for text in _texts() for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    }
+    letters = {chr(code) for code in range(33, 127)}
+    pieces = sorted(words | letters | {f"##{letter}" for letter in letters})
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
+    return hf.BertTokenizer(vocab={piece: i for i, piece in enumerate(vocabulary)}, do_lower_case=False)
+
+
+def tokenizer_for(architecture):
+    if architecture == "bert":
+        return _word_piece()
+    tokenizer = Tokenizer.from_str(_byte_level())
+    if architecture == "roberta":
+        tokenizer.post_processor = processors.RobertaProcessing(
+            ("</s>", 2), ("<s>", 0), add_prefix_space=False
+        )
+    elif architecture in ("llama", "gemma2"):
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def save(architecture, folder, **settings):
+    """Write a tiny model whose biases and norms are random too, so that forgetting one shows."""
+    tokenizer = tokenizer_for(architecture)
+    kind, size = CONFIGS[architecture]
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    config = kind(**{**size, **ids, "vocab_size": len(tokenizer) + 1, **settings})
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        loader = hf.AutoModelForMaskedLM if architecture in MASKED else hf.AutoModelForCausalLM
+        model = loader.from_config(config)
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -11,5 +11,9 @@ from .interventions.scaling import amplify as amplify
 from .interventions.score import score as score
 from .model.load import load_model as load_model
 from .model.model import Model as Model
+from .pipeline.reporting import Section as Section
+from .pipeline.reporting import report as report
+from .pipeline.run import Run as Run
+from .splitting import splits as splits
 
 __version__: str

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from transformer_lens.model_bridge.generalized_components import NormalizationBridge
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -18,8 +19,13 @@ Forward = Callable[..., Any]
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def _dense(weight: Tensor) -> bool:
+    """oneDNN is a hundred times slower on a slice of a matrix."""
+    return weight.is_contiguous() or weight.T.is_contiguous()
+
+
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+    if _ONEDNN and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and _dense(weight):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
@@ -66,12 +72,21 @@ def project_some(module: nn.Module, tokens: Int[Tensor, " kept"], x: Tensor) -> 
     return kept.new_zeros(len(flat), kept.shape[-1]).index_copy_(0, tokens, kept).unflatten(0, x.shape[:-1])
 
 
-def fast_forwards(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Forward]]:
+def fast_forwards(modules: Iterable[Any]) -> Iterator[tuple[nn.Module, Forward]]:
     for module in modules:
         if is_projection(module):
+            if not _dense(module.weight):  # the bridge cuts GPT-2's fused projection into three slices
+                module.weight.data = module.weight.data.contiguous()
             yield module, partial(project, module)
         elif isinstance(module, NewGELUActivation):
             yield module, partial(F.gelu, approximate="tanh")
+        elif isinstance(module, NormalizationBridge):
+            yield module, partial(_own_norm, module)
+
+
+def _own_norm(norm: Any, x: Tensor, **_kwargs: Any) -> Tensor:
+    """The model's own fused norm, where the bridge would spell it out step by step."""
+    return norm.hook_out(norm.original_component(norm.hook_in(x)))
 
 
 @contextmanager

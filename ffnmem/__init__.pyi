@@ -1,3 +1,4 @@
+from . import plot as plot
 from .attribution.ranking import activations as activations
 from .attribution.ranking import attribute as attribute
 from .facts.corpus import read_corpus as read_corpus

@@ -57,7 +57,6 @@ _STYLE: dict[Any, Any] = {
     "image.cmap": SEQUENTIAL,
     "legend.frameon": False,
     "legend.fontsize": 8,
-    "pdf.fonttype": 42,
 }
 
 P = ParamSpec("P")

@@ -1,0 +1,211 @@
+"""A run's `README.md` and `report.html`, written from its folder alone. No model, no torch."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from fontTools import subset
+from noto_cjk_sans_jp_regular import FONT_PATH
+
+from ffnmem.pipeline import manifest, store, tables
+
+PAGE_ROWS = 1000
+README_ROWS = 60
+SIGNATURE = "<!-- Written by ffnmem, which replaces this file each time it reports. -->"
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, paragraphs of plain text, and the names of the figures, blocks and tables to `show`."""
+
+    title: str
+    text: str | Sequence[str] = ()
+    show: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", paragraphs(self.text))
+        object.__setattr__(self, "show", paragraphs(self.show))
+
+
+def paragraphs(text: str | Iterable[str]) -> list[str]:
+    return [text] if isinstance(text, str) else list(text)
+
+
+def report(folder: str | os.PathLike[str]) -> Path:
+    """Redraw a run's figures and pages from its saved tables, and return the path of `report.html`."""
+    from ffnmem.pipeline import figures
+
+    folder = Path(folder).expanduser()
+    if not (folder / "manifest.json").is_file():
+        raise ValueError(f"{folder} is not a run folder: it has no manifest.json.")
+    with store.locked(folder):
+        listed = manifest.read(folder)
+        try:
+            for name in listed["figures"]:
+                figures.redraw(folder, listed, name)
+            return write_pages(folder, listed)
+        except (KeyError, TypeError, AttributeError, jinja2.UndefinedError) as error:
+            raise manifest.damaged(folder / "manifest.json") from error
+
+
+def check_readme(folder: Path) -> None:
+    readme = folder / "README.md"
+    if readme.is_file() and SIGNATURE.encode() not in readme.read_bytes():
+        raise ValueError(f"A report would replace {readme}, which ffnmem didn't write. Use another folder.")
+
+
+def block_path(folder: Path, name: str) -> Path:
+    store.check_name(name)
+    return folder / "blocks" / f"{name}.html"
+
+
+def write_pages(folder: Path, listed: manifest.Manifest) -> Path:
+    check_readme(folder)
+    templates = _templates()
+    script = templates.get_template("sort.js").render()
+    context = {
+        "title": listed["report"].get("title", "ffnmem report"),
+        "findings": listed["report"].get("findings", []),
+        "sections": _sections(folder, listed),
+        "provenance": _provenance(listed),
+        "environment": {name: value for name, value in listed["environment"].items() if value},
+    }
+    page = templates.get_template("report.html").render(
+        context, script=script, script_hash=_base64(hashlib.sha256(script.encode()).digest())
+    )
+    page = page.replace("/* font */", _font_face(page), 1)
+    readme = templates.get_template("README.md").render(context, signature=SIGNATURE, limit=README_ROWS)
+    store.write(folder / "README.md", readme.encode())
+    store.write(folder / "report.html", page.encode())
+    return folder / "report.html"
+
+
+def _sections(folder: Path, listed: manifest.Manifest) -> list[dict[str, Any]]:
+    exhibits = [*_figures(folder, listed), *_blocks(folder, listed), *_tables(folder, listed)]
+    sections = []
+    shown = set()
+    for section in listed["report"].get("sections", []):
+        chosen = []
+        for name in section["show"]:
+            named = [exhibit for exhibit in exhibits if name in (exhibit["name"], exhibit.get("result"))]
+            if not named:
+                raise ValueError(f"The section {section['title']!r} shows {name!r}, which was not saved.")
+            chosen += named
+        shown |= set(map(id, chosen))
+        sections.append(section | {"exhibits": chosen})
+    if rest := [exhibit for exhibit in exhibits if id(exhibit) not in shown]:
+        sections.append({"title": "Further results" if sections else "Results", "text": [], "exhibits": rest})
+    return sections
+
+
+def _figures(folder: Path, listed: manifest.Manifest) -> Iterable[dict[str, Any]]:
+    for name in listed["figures"]:
+        store.check_name(name)
+        path = folder / "figures" / f"{name}.png"
+        if not path.is_file():
+            raise ValueError(f"{path} is missing. Run the analysis again: finished chunks are reused.")
+        yield {"kind": "figure", "name": name, "png": _base64(path.read_bytes())}
+
+
+def _blocks(folder: Path, listed: manifest.Manifest) -> Iterable[dict[str, Any]]:
+    for name, entry in listed["blocks"].items():
+        content = tables.read_checked(block_path(folder, name), entry["hash"])
+        yield {"kind": "block", "name": name, "html": content.decode()}
+
+
+def _tables(folder: Path, listed: manifest.Manifest) -> Iterable[dict[str, Any]]:
+    for result, entry in sorted(listed["results"].items(), key=lambda item: not item[1]["summary"]):
+        for name in entry["tables"]:
+            table = tables.load(folder, listed, name)
+            yield {
+                "kind": "table",
+                "name": name,
+                "result": result,
+                "summary": entry["summary"],
+                "count": len(table),
+                "columns": [(label, column.dtype.kind in "iuf") for label, column in table.items()],
+                "rows": list(table.head(PAGE_ROWS).itertuples(index=False, name=None)),
+            }
+
+
+def _provenance(listed: manifest.Manifest) -> list[list[str]]:
+    rows = []
+    for name, result in listed["results"].items():
+        if model := result.get("model"):
+            revision = f" at {model['revision'][:12]}" if model["revision"] else ""
+            data = result.get("data")
+            rows.append(
+                [
+                    name,
+                    result.get("verb", ""),
+                    f"{model['name']}{revision} ({model['dtype']}, {model['device']})",
+                    f"{data['count']:,} ({data['hash'][:8]})" if data else "",
+                    ", ".join(f"{key}={_option(value)}" for key, value in result["options"].items()),
+                ]
+            )
+    return rows
+
+
+def _option(value: object) -> str:
+    return f"({value['hash'][:8]})" if isinstance(value, dict) else json.dumps(value).replace('"', "")
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, Real) and not isinstance(value, Integral):
+        return f"{value:.0f}" if 1000 <= abs(float(value)) < 1e15 else f"{value:.4g}"
+    return str(value)
+
+
+def _markdown(text: object) -> str:
+    """Text that Markdown shows as it is, on one line: no tag, link, emphasis, formula or table cell."""
+    text = re.sub(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(text))
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = re.sub(r"\r\n|[\r\n]", " ", text).strip()
+    return re.sub(r"^(\d*)([-+.)])(?=[-\s]|$)", r"\1\\\2", text)
+
+
+def _font_face(page: str) -> str:
+    """The page's Chinese characters as an embedded font, for a reader whose system has none."""
+    characters = set(re.findall(r"[\u2e80-\uffef]", page))
+    if not characters:
+        return ""
+    options = subset.Options(flavor="woff", layout_features=["locl"], hinting=False)
+    subsetter = subset.Subsetter(options)
+    subsetter.populate(text="".join(characters))
+    buffer = io.BytesIO()
+    with subset.load_font(str(FONT_PATH), options, dontLoadGlyphNames=True) as font:
+        subsetter.subset(font)
+        subset.save_font(font, buffer, options)
+    source = f"data:font/woff;base64,{_base64(buffer.getvalue())}"
+    return f"@font-face {{ font-family: Embedded; src: url({source}) }}"
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("ffnmem.pipeline"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"cell": _cell, "md": _markdown}
+    return templates

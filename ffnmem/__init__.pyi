@@ -1,6 +1,9 @@
 from . import plot as plot
 from .attribution.ranking import activations as activations
 from .attribution.ranking import attribute as attribute
+from .evidence.chance import against_chance as against_chance
+from .evidence.knowing import knows as knows
+from .evidence.statistics import summarise as summarise
 from .facts.corpus import read_corpus as read_corpus
 from .facts.fact import Fact as Fact
 from .facts.load import load_facts as load_facts

@@ -32,6 +32,8 @@ _STANDARD = {
     for standard, others in _OTHER_NAMES.items()
     for name in [standard, *others.split()]
 }
+# These are common headings in their own right, so they count only where the column proper is absent.
+_STAND_INS = {"question", "content", "sentence", "paragraph", "context"}
 _LISTS = ("paraphrases", "neighbors")
 
 
@@ -55,9 +57,11 @@ class Row:
     def of(cls, place: str, record: object) -> "Row":
         if isinstance(record, str):
             record = {"text": record}
-        if not isinstance(record, Mapping | None):
+        elif is_blank(record):
+            record = {}
+        if not isinstance(record, Mapping):
             raise ValueError(f"{place}: expected a text or a row with named columns, not {record!r:.60}.")
-        return cls(place, [(str(heading), value) for heading, value in (record or {}).items()])
+        return cls(place, [(str(heading), value) for heading, value in record.items()])
 
     @property
     def columns(self) -> set[str]:
@@ -82,9 +86,9 @@ class Row:
         ]
 
     def _values(self, column: str) -> list[Any]:
-        return [
-            value for heading, value in self.cells if column_name(heading) == column and not is_blank(value)
-        ]
+        cells = [(heading, value) for heading, value in self.cells if column_name(heading) == column]
+        proper = [(heading, value) for heading, value in cells if heading.strip().lower() not in _STAND_INS]
+        return [value for _, value in proper or cells if not is_blank(value)]
 
 
 @contextmanager
@@ -109,9 +113,12 @@ def is_blank(value: object) -> bool:
 
 
 def as_text(value: object, column: str) -> str:
-    """Text without the spaces around it. A number is written as typed: 1984, never 1984.0."""
+    """Text as it looks, or a number as it is typed: 1984, never 1984.0.
+
+    Pasted text brings separate accents and no-break spaces, which can't be seen but change the tokens.
+    """
     if isinstance(value, str):
-        return value.strip()
+        return unicodedata.normalize("NFC", value).replace("\xa0", " ").replace("\r\n", "\n").strip()
     if isinstance(value, Integral | Decimal | np.bool_):
         return str(value)
     if isinstance(value, float | np.floating):

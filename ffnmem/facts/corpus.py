@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ffnmem.facts.bundled import DATA, bundled_languages
-from ffnmem.facts.cells import Row, located
+from ffnmem.facts.cells import Row, as_text, located
 from ffnmem.facts.files import READERS, read_lines, read_rows
 from ffnmem.facts.frames import frame_rows
 
@@ -14,7 +14,7 @@ Corpus = str | PathLike[str] | Iterable[str] | Iterable[Mapping[str, Any]]
 
 
 def bundled_corpus(language: str | None = None) -> list[str]:
-    """The package's model-written paragraphs. For None the two languages alternate, so any part holds both."""
+    """The package's model-written paragraphs. For None the languages alternate, so any part holds both."""
     pages = [
         (DATA / f"corpus_{code}.txt").read_text("utf-8").splitlines() for code in bundled_languages(language)
     ]
@@ -24,8 +24,8 @@ def bundled_corpus(language: str | None = None) -> list[str]:
 def read_corpus(corpus: Corpus | None) -> Iterator[str]:
     """Stream a corpus's texts, without the blank ones and without the spaces around each.
 
-    `corpus` is an iterable of texts, a text file (a line is a text), or a table with a `text` column: a file, a
-    DataFrame or a `datasets` dataset, streaming or not. None gives the bundled corpus.
+    `corpus` is an iterable of texts, a text file (a line is a text), or a table with a `text` column: a
+    file, a DataFrame or a `datasets` dataset, streaming or not. None gives the bundled corpus.
     """
     if corpus is None:
         return iter(bundled_corpus())
@@ -57,7 +57,7 @@ def _texts(rows: Iterable[Row]) -> Iterator[str]:
 
 def _not_blank(texts: Iterable[str], name: str) -> Iterator[str]:
     text = None
-    for text in filter(None, map(str.strip, texts)):
+    for text in filter(None, (as_text(text, "text") for text in texts)):
         yield text
     if text is None:
         raise ValueError(f"{name} holds no text.")

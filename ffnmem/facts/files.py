@@ -62,10 +62,7 @@ def read_lines(path: Path) -> Iterator[str]:
             rest = file.readline(_SAMPLE_BYTES)
         # An odd length would cut UTF-16's line break in half.
         sample += rest[: len(rest) // 2 * 2] if rest.endswith(b"\n") else rest
-        match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-        if match is None:
-            raise UnicodeError
-        with path.open(encoding=match.encoding) as lines:
+        with path.open(encoding=_encoding(sample)) as lines:
             for line in lines:
                 if "\0" in line:
                     raise UnicodeError
@@ -76,6 +73,16 @@ def read_lines(path: Path) -> Iterator[str]:
         ) from error
     except OSError as error:
         raise ValueError(f"{path} can't be read: {error.strerror}.") from error
+
+
+def _encoding(sample: bytes) -> str:
+    # Left to choose, charset-normalizer reads some short UTF-8 files as GBK, and damaged ones as Windows-1252.
+    text = sample.decode("utf-8", "replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if b"\0" not in sample and 4 * text.count("\ufffd") <= beyond_ascii:
+        return "utf-8"
+    match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    return match.encoding if match else "utf-8"
 
 
 def read_rows(path: Path, required: Sequence[str] = ()) -> Iterator[Row]:
@@ -185,17 +192,17 @@ def _decode(text: str, path: Path, line: int) -> Any:
         raise ValueError(f"{path}, line {line}: the JSON is nested too deeply.") from error
 
 
-def _json_lines(path: Path, required: Sequence[str]) -> Iterator[Row]:
+def _json_lines(path: Path) -> Iterator[Row]:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             yield Row.of(f"{path}, line {number}", _decode(line.rstrip(), path, number))
 
 
 def _json(path: Path, required: Sequence[str]) -> Iterator[Row]:
+    """One document or JSON Lines, told apart by their first line: each is saved under the other's suffix."""
     first = [line.strip() for line in islice(filter(str.strip, read_lines(path)), 2)]
-    # `datasets` and pandas write JSON Lines under this suffix too.
-    if len(first) == 2 and first[0].startswith("{") and first[0].endswith("}") and first[1].startswith("{"):
-        return _json_lines(path, required)
+    if len(first) == 2 and first[0][0] + first[0][-1] in ("{}", '""'):
+        return _json_lines(path)
     check_size(path, path.stat().st_size)
     records = _records(_decode("".join(read_lines(path)), path, 1), required)
     return (Row.of(f"{path}, record {number}", record) for number, record in enumerate(records, 1))
@@ -237,7 +244,7 @@ READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Row]]] = {
     ".xlsx": _excel,
     ".xlsm": _excel,
     ".json": _json,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _json,
+    ".ndjson": _json,
     ".parquet": _parquet,
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ffnmem.errors import check_choice
-from ffnmem.facts.cells import Row, located
+from ffnmem.facts.cells import Row, as_text, located
 from ffnmem.facts.entry import Dropped, Entry
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.files import all_rows, read_rows, visible
@@ -22,7 +22,7 @@ def _pararel(folder: Path, language: str | None, dropped: Dropped) -> Iterator[E
 
 
 def _mpararel(folder: Path, language: str | None, dropped: Dropped) -> Iterator[Entry]:
-    """Fierro and Søgaard 2022. Ids hold the Wikidata ids, and differ between languages only in their ending."""
+    """Fierro and Søgaard 2022. Ids hold the Wikidata ids, so languages differ only in the ending."""
     codes = [path.name for path in visible(folder / "tuples", "*") if path.is_dir()]
     if language is not None:
         check_choice("language", language.lower(), codes)
@@ -60,7 +60,7 @@ def _patterns(folder: Path, dropped: Dropped) -> dict[str, list[str]]:
 
 def _template(row: Row, field: str) -> str:
     """A template without the spaces that machine translation left around the marks in Chinese."""
-    template = dict(row.cells)[field].strip()
+    template = as_text(dict(row.cells)[field], field)
     if "[X]" not in template or template.count("[Y]") != 1:
         raise ValueError(f"the template {template!r} needs [X] and one [Y].")
     return re.sub(r"\s*(\[[XY]\])\s*", r"\1", template) if is_chinese(template) else template
@@ -81,8 +81,8 @@ def _crossed(
             with located(row.place):
                 fact = Fact(
                     prompt,
-                    record["obj_label"],
-                    subject=record["sub_label"],
+                    as_text(record["obj_label"], "answer"),
+                    subject=as_text(record["sub_label"], "subject"),
                     relation=relation,
                     paraphrases=paraphrases,
                     language=language,

@@ -13,7 +13,7 @@ from ffnmem.facts.files import READERS
 
 
 def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[Row]:
-    """The rows of a DataFrame, or of any iterable of records or texts, counted from 0 as Python counts them."""
+    """The rows of a DataFrame, or of any iterable of records or texts, counted from 0."""
     if isinstance(table, Mapping):
         table = _one_split(table, name, split)
     if isinstance(table, pd.DataFrame):

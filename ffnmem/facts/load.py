@@ -26,15 +26,16 @@ def load_facts(
 ) -> list[Fact]:
     """Read facts, keep those of the given relations and language, and sample `limit` evenly over relations.
 
-    `source` is "bundled", a table with `prompt` and `answer` (a file, a DataFrame, a `datasets` dataset, or a hub
-    id with its `split`), or the file or folder of ParaRel, mParaRel, LAMA T-REx, known_1000, CounterFact, zsRE
-    or LRE. Exact duplicates, empty rows and relations without templates are dropped, and counted in the log.
+    `source` is "bundled", a table with `prompt` and `answer` (a file, a DataFrame, a `datasets` dataset,
+    or a hub id with its `split`), or the file or folder of ParaRel, mParaRel, LAMA T-REx, known_1000,
+    CounterFact, zsRE or LRE. Exact duplicates, empty rows and relations without templates are dropped, and
+    counted in the log.
     """
     _check_options(language, limit, seed)
     dropped = Dropped()
     entries = read_entries(source, language, split, dropped)
     distinct = _distinct((replace(entry, new_answer=None, neighbors=()) for entry in entries), dropped)
-    _report(source, len(distinct), "facts", dropped)
+    _report(source, len(distinct), "fact", dropped)
     return sample(of_relations([entry.fact for entry in distinct], relations), limit, seed)
 
 
@@ -49,7 +50,7 @@ def load_rewrites(
 ) -> list[Rewrite]:
     """Read CounterFact, zsRE or a table with a `new_answer` column. The options are those of `load_facts`.
 
-    Rows whose new answer is blank or is the old one ask for no change: they are dropped, and counted in the log.
+    Rows whose new answer is blank or is the old one ask for no change, so they too are dropped and counted.
     """
     _check_options(language, limit, seed)
     dropped = Dropped()
@@ -65,7 +66,7 @@ def load_rewrites(
         else:
             with located(entry.place):
                 rewrites[entry.fact] = Rewrite(entry.fact, entry.new_answer, neighbors=entry.neighbors)
-    _report(source, len(rewrites), "rewrites", dropped)
+    _report(source, len(rewrites), "rewrite", dropped)
     return [rewrites[fact] for fact in sample(of_relations(list(rewrites), relations), limit, seed)]
 
 
@@ -97,6 +98,8 @@ def _report(source: Source, count: int, what: str, dropped: Dropped) -> None:
     reasons = "; ".join(f"{reason}: {number:,}" for reason, number in dropped.items() if number)
     left_out = f" Dropped {reasons}." if reasons else ""
     if not count:
-        raise ValueError(f"{source_name(source)} holds no {what}.{left_out}")
+        raise ValueError(f"{source_name(source)} holds no {what}s.{left_out}")
     level = logging.WARNING if reasons else logging.INFO
-    logger.log(level, "%s: read %s %s.%s", source_name(source), f"{count:,}", what, left_out)
+    logger.log(
+        level, "%s: read %s %s.%s", source_name(source), f"{count:,}", what + "s" * (count > 1), left_out
+    )

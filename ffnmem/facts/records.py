@@ -1,4 +1,4 @@
-"""Published formats whose records each stand alone. A new one is a reader and an entry in `RECORD_FORMATS`."""
+"""Published formats whose records stand alone. A new one is a reader and an entry in `RECORD_FORMATS`."""
 
 import hashlib
 import re
@@ -37,7 +37,7 @@ def _counterfact(place: str, record: Record) -> Iterator[Entry]:
 def _zsre(place: str, record: Record) -> Iterator[Entry]:
     """Levy et al. 2017, in MEND's split. The one neighbour is an unrelated question with its own answer."""
     answer, *_ = _listed(record, "answers") or [""]
-    prompts = [record["src"], *_listed(record, "rephrase")]
+    prompts = [as_text(record["src"], "prompt"), *_listed(record, "rephrase")]
     new_answer = next(iter(_listed(record, "alt")), "")
     digest = hashlib.sha256("\n".join([*prompts, answer, new_answer]).encode()).hexdigest()[:8]
     fact = _fact(prompts, answer, record["subject"], None, f"zsre/{record['subject']}/{digest}")
@@ -47,18 +47,19 @@ def _zsre(place: str, record: Record) -> Iterator[Entry]:
 
 def _lre(place: str, record: Record) -> Iterator[Entry]:
     """Hernandez et al. 2024. A record is a relation, and its zero-shot templates follow the others."""
+    relation = as_text(record["name"], "name")
     templates = [*_listed(record, "prompt_templates"), *_listed(record, "prompt_templates_zs")]
     for sample in record["samples"]:
         subject, answer = (_unescaped(as_text(sample[field], field)) for field in ("subject", "object"))
-        name = f"{record['name']}/{subject}/{answer}"
-        yield Entry(place, _fact(templates, answer, subject, record["name"], name))
+        yield Entry(place, _fact(templates, answer, subject, relation, f"{relation}/{subject}/{answer}"))
 
 
 def _fact(prompts: list[str], answer: str, subject: str, relation: str | None, name: str) -> Fact:
+    subject = as_text(subject, "subject")
     prompt, *paraphrases = dict.fromkeys(as_text(prompt, "prompt") for prompt in prompts)
     return Fact(
         prompt,
-        answer,
+        as_text(answer, "answer"),
         subject=subject,
         relation=relation,
         paraphrases=paraphrases,

@@ -12,6 +12,8 @@ def of_relations(facts: list[Fact], relations: str | Iterable[str] | None) -> li
     if relations is None:
         return facts
     wanted = [relations] if isinstance(relations, str) else list(relations)
+    if not wanted:
+        raise ValueError("relations is empty. Name some, or leave it out to keep all.")
     known = dict.fromkeys(fact.relation for fact in facts if fact.relation is not None)
     if not known:
         raise ValueError("relations= was given, but these facts have no relations.")

@@ -73,8 +73,9 @@ def _read_rows(rows: list[Row], dropped: Dropped) -> Iterator[Entry]:
                     yield from read(row.place, dict(row.cells))
             return
     raise ValueError(
-        f"{rows[0].place}: expected the columns prompt and answer, or a record of {', '.join(RECORD_FORMATS)}, "
-        f"but found {sorted(columns)!r:.200}. For {', '.join(FOLDER_FORMATS)}, pass the set's own folder."
+        f"{rows[0].place}: expected the columns prompt and answer, or a record of "
+        f"{', '.join(RECORD_FORMATS)}, but found {sorted(columns)!r:.200}. "
+        f"For {', '.join(FOLDER_FORMATS)}, pass the set's own folder."
     )
 
 

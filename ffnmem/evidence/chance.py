@@ -1,0 +1,94 @@
+"""Random neurons that are like the chosen ones in all but being chosen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from numpy import ndarray
+
+from ffnmem.errors import check_count
+from ffnmem.facts.fact import Facts
+from ffnmem.model.engine import batches
+from ffnmem.model.model import Model
+from ffnmem.model.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.model.prompts import At, encode
+from ffnmem.model.reading import read_site
+from ffnmem.model.tables import prompt_table
+from ffnmem.model.variants import Variant
+from ffnmem.splitting import seed_for
+
+# A stand-in is one of this many neurons that are nearest in size.
+_NEAREST = 20
+_FACTORS = {"zeroed": 0.0, "doubled": 2.0}
+
+
+def matched_random(
+    sizes: Float[ndarray, "layer neuron"],
+    pairs: Int[ndarray, "chosen 2"],
+    count: int,
+    rng: np.random.Generator,
+) -> list[Int[ndarray, "chosen 2"]]:
+    """`count` sets in which another neuron of the same layer and like size stands in for each of `pairs`.
+
+    A set is smaller than `pairs` only where a layer has too few other neurons.
+    """
+    free = np.ones(sizes.shape, dtype=bool)
+    free[pairs[:, 0], pairs[:, 1]] = False
+    candidates = []
+    for layer, neuron in pairs.tolist():
+        others = np.flatnonzero(free[layer])
+        nearest = np.argsort(np.abs(sizes[layer, others] - sizes[layer, neuron]), kind="stable")
+        candidates.append((layer, others[nearest[: _NEAREST + len(pairs)]].tolist()))
+
+    def draw() -> ndarray:
+        taken: dict[tuple[int, int], None] = {}
+        for (layer, neurons), share in zip(candidates, rng.random(len(pairs)), strict=True):
+            if pool := [neuron for neuron in neurons if (layer, neuron) not in taken][:_NEAREST]:
+                taken[layer, pool[int(share * len(pool))]] = None
+        return np.array(list(taken), dtype=np.int64).reshape(-1, 2)
+
+    return [draw() for _ in range(count)]
+
+
+def against_chance(
+    model: Model,
+    facts: Facts,
+    neurons: Neurons,
+    *,
+    sizes: Sequence[int] = (1, 2, 5, 10, 20, 50, 100),
+    at: At = "all",
+    samples: int = 10,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Zero, and double, the first `k` neurons for each of `sizes`, beside `samples` matched random sets.
+
+    A random neuron has the layer, and about the activation size at the answer, of the one that it stands for.
+    `change` is "zeroed" or "doubled", and `choice` is "top" or "random".
+    """
+    for name, count in (("samples", samples), *(("Each of sizes", size) for size in sizes)):
+        check_count(name, count)
+    prompts = encode(model, facts)
+    pairs = pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
+    tables = []
+    for batch in batches(model, prompts, "Trying random neurons"):
+        batch.keep_trunk()
+        for prompt, activations in zip(batch.prompts, read_site(batch, "answer"), strict=True):
+            size, own = activations.abs().mean(1).cpu().numpy(), pairs[prompt.fact.id]
+            rng = np.random.default_rng(seed_for(seed, prompt.fact.id, prompt.text))
+            rows, variants = [], [Variant(prompt)]
+            for k in sorted({min(k, len(own)) for k in sizes}):
+                for sample, chosen in enumerate([own[:k], *matched_random(size, own[:k], samples, rng)]):
+                    for change, factor in _FACTORS.items():
+                        rows.append((change, k, "random" if sample else "top", sample))
+                        variants.append(
+                            Variant(prompt, change_neurons(chosen, prompt.positions(at), scale=factor))
+                        )
+            before, *after = batch.run(variants, ranks=True)
+            columns = dict(
+                zip(("change", "k", "choice", "sample"), map(list, zip(*rows, strict=True)), strict=True)
+            )
+            measured = {"prob_before": before.prob, "prob_after": [outcome.prob for outcome in after]}
+            ranks = {"rank_before": before.rank, "rank_after": [outcome.rank for outcome in after]}
+            tables.append(prompt_table([prompt], len(rows), **columns, **measured, **ranks))
+    return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,28 @@
+"""Means with bootstrap intervals."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.stats import bootstrap
+
+RESAMPLES = 2000
+
+
+def interval(values: ArrayLike, *, seed: int = 0) -> tuple[float, float, float]:
+    """The mean and its 95% percentile bootstrap interval, leaving NaN out. One value has no interval."""
+    values = np.asarray(values, dtype=float)
+    values = np.sort(values[~np.isnan(values)])
+    if len(values) < 2:
+        return (values[0] if len(values) else np.nan), np.nan, np.nan
+    result = bootstrap((values,), np.mean, n_resamples=RESAMPLES, batch=200, method="percentile", rng=seed)
+    return float(values.mean()), *map(float, result.confidence_interval)  # type: ignore[return-value]
+
+
+def summarise(table: pd.DataFrame, value: str, by: Sequence[str], *, over: str = "fact") -> pd.DataFrame:
+    """For each group `by`: the `mean` of the facts' means, its interval `low` to `high`, and their count `n`."""
+    means = table.groupby([*by, over], sort=False, dropna=False)[value].mean().reset_index()
+    groups = means.groupby(list(by), sort=False, dropna=False) if by else [((), means)]
+    rows = [(*key, *interval(group[value]), group[value].count()) for key, group in groups]
+    return pd.DataFrame(rows, columns=[*by, "mean", "low", "high", "n"])

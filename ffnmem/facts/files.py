@@ -6,7 +6,8 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,10 @@ _SAMPLE_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 _SEPARATORS = ",\t;|，"
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def check_size(name: object, size: int) -> None:
@@ -76,7 +81,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def _encoding(sample: bytes) -> str:
-    # Left to choose, charset-normalizer reads some short UTF-8 files as GBK, and damaged ones as Windows-1252.
+    # charset-normalizer would read some short UTF-8 files as GBK, and damaged ones as Windows-1252.
     text = sample.decode("utf-8", "replace")
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     if b"\0" not in sample and 4 * text.count("\ufffd") <= beyond_ascii:
@@ -86,7 +91,7 @@ def _encoding(sample: bytes) -> str:
 
 
 def read_rows(path: Path, required: Sequence[str] = ()) -> Iterator[Row]:
-    """A table file's rows. In a spreadsheet the header is the first row that names the required columns."""
+    """A table file's rows. A spreadsheet's header is the first row that names the required columns."""
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise ValueError(f"{path} is not a kind of table that ffnmem reads. Save it as {', '.join(READERS)}.")
@@ -122,24 +127,31 @@ def _split(path: Path, separator: str, start: int) -> Iterator[tuple[int, list[s
 
 
 def _excel(path: Path, required: Sequence[str]) -> Iterator[Row]:
-    import openpyxl
-
     found = False
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(f"{path}, unpacked,", sum(member.file_size for member in archive.infolist()))
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-                sheet.reset_dimensions()
-                top = sheet.iter_rows(max_row=HEADER_ROWS, values_only=True)
-                if any(_is_header(cells, required) for cells in top):
-                    found = True
-                    rows = ([_shown(cell) for cell in cells] for cells in sheet.iter_rows())
-                    yield from _under_header(f"{path}, sheet {sheet.title}", enumerate(rows, 1), required)
-    except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
-        raise ValueError(f"{path} is not a readable Excel workbook: {error}.") from error
+    for sheet, group in groupby(_sheet_rows(path), key=itemgetter(0)):
+        rows = enumerate(map(itemgetter(1), group), 1)
+        top = list(islice(rows, HEADER_ROWS))
+        if any(_is_header(cells, required) for _, cells in top):
+            found = True
+            yield from _under_header(f"{path}, sheet {sheet}", chain(top, rows), required)
     if not found:
         raise _no_header(path, required)
+
+
+def _sheet_rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
+    """Every row of the visible sheets, with its sheet's name."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_size("unpacked, it", sum(member.file_size for member in archive.infolist()))
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                # Some programs write a wrong size, which would cut the sheet short.
+                sheet.reset_dimensions()
+                yield from ((sheet.title, list(map(_shown, cells))) for cells in sheet.iter_rows())
+    except Exception as error:  # Damage surfaces as any error of zipfile, zlib, the XML parser or openpyxl.
+        raise ValueError(f"{path} is not a readable Excel workbook: {first_line(error)}") from error
 
 
 def _shown(cell: Any) -> Any:
@@ -233,8 +245,8 @@ def _parquet(path: Path, required: Sequence[str]) -> Iterator[Row]:
             records = (record for batch in file.iter_batches(1024) for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
                 yield Row.of(f"{path}, row {number}", record)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise ValueError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
 
 
 READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Row]]] = {

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ffnmem.errors import check_choice
 from ffnmem.facts.cells import Row
-from ffnmem.facts.files import READERS
+from ffnmem.facts.files import READERS, first_line
 
 
 def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[Row]:
@@ -25,8 +25,9 @@ def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[R
         )
     if not isinstance(table, Iterable) or isinstance(table, bytes):
         raise ValueError(f"{name} must be a path, a DataFrame, a dataset or a list, not {table!r:.60}.")
-    features = getattr(table, "features", None) or {}
-    labels = {column: feature for column, feature in features.items() if hasattr(feature, "int2str")}
+    features = getattr(table, "features", None)
+    columns = features.items() if isinstance(features, Mapping) else ()
+    labels = {column: feature for column, feature in columns if hasattr(feature, "int2str")}
     return (Row.of(f"{name}, row {number}", _named(record, labels)) for number, record in enumerate(table))
 
 
@@ -44,9 +45,8 @@ def hub_dataset(name: str) -> Any:
     try:
         return datasets.load_dataset(name, streaming=True)
     except Exception as error:  # Its errors share no base class.
-        cause = str(error).partition("\n")[0]
         raise ValueError(
-            f"{name!r} is neither a file nor a data set to be had from the hub: {cause}"
+            f"{name!r} is neither a file nor a data set to be had from the hub: {first_line(error)}"
         ) from error
 
 

@@ -60,7 +60,7 @@ def _fact(prompts: list[str], answer: str, subject: str, relation: str | None, n
     return Fact(
         prompt,
         as_text(answer, "answer"),
-        subject=subject,
+        subject=subject or None,
         relation=relation,
         paraphrases=paraphrases,
         language="zh" if is_chinese(prompt.replace(subject, "")) else "en",

@@ -10,7 +10,7 @@
     if __name__ == "__main__":
         launch(main)
 
-`python analyses/NAME.py` writes `reports/NAME/`, reusing the chunks of earlier runs. `--fresh` discards those,
+`python analyses/NAME.py` writes `reports/NAME/`, reusing earlier runs' chunks. `--fresh` discards those,
 as is needed after a change to the package. `--quick --out DIR` uses the bundled facts and tiny random
 models, which know no fact: a study must still reach its report then.
 
@@ -54,6 +54,10 @@ class Study:
     def quick(self) -> bool:
         return self.tiny is not None
 
+    def fingerprint(self) -> bool:
+        """All that matters of the study to the chunks of a verb that refers to it."""
+        return self.quick
+
     def pick(self, full: Value, *, quick: Value) -> Value:
         return quick if self.quick else full
 
@@ -68,9 +72,7 @@ class Study:
         if self.quick:
             raise ValueError(f"Quick mode must do without {name}.")
         if "FFNMEM_DATA" not in os.environ or not path.exists():
-            raise ValueError(
-                f"Set FFNMEM_DATA to a folder that holds {name}. docs/pipelines.md has its source."
-            )
+            raise ValueError(f"Set FFNMEM_DATA to a folder that holds {name}. docs/facts.md has its source.")
         return path
 
     def facts(

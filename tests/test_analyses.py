@@ -1,8 +1,8 @@
 """Every study runs in quick mode, and every committed report is fit to commit."""
 
+import importlib
 import json
 import re
-import runpy
 import subprocess
 from pathlib import Path
 from urllib.parse import unquote
@@ -34,7 +34,7 @@ def check_links(folder):
 
 @pytest.mark.parametrize("script", STUDIES, ids=lambda script: script.stem)
 def test_quick_mode_writes_a_report(script, common, tiny, tmp_path):
-    common.conduct(runpy.run_path(str(script), run_name=script.stem)["main"], tmp_path, tiny=tiny)
+    common.conduct(importlib.import_module(script.stem).main, tmp_path, tiny=tiny)
     listed = json.loads((tmp_path / "manifest.json").read_bytes())
     assert listed["report"]["findings"]
     assert listed["figures"]

@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 import dask
-from distributed import Client, KilledWorker, LocalCluster, wait
+from distributed import CancelledError, Client, KilledWorker, LocalCluster, wait
 
 from ffnmem.facts.corpus import read_corpus
 from ffnmem.pipeline import worker
@@ -87,8 +87,9 @@ class Cluster:
     def _finished(self, futures: Any) -> Any:
         """The futures that end within a second. Looking that often notices new workers and dead ones."""
         try:
-            done = wait(list(futures), timeout=1, return_when="FIRST_COMPLETED").done
-        except TimeoutError:
+            with self._client.as_current():
+                done = wait(list(futures), timeout=1, return_when="FIRST_COMPLETED").done
+        except (TimeoutError, CancelledError):
             done = ()
         stopped = self._processes and all(process.poll() is not None for process in self._processes)
         if (stopped and not done) or any(future.cancelled() for future in futures):

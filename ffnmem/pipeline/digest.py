@@ -5,6 +5,7 @@ import dis
 import os
 import pickle
 from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -75,13 +76,16 @@ def _content(value: Any) -> object:
         return value.fingerprint()
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if hasattr(value, "__wrapped__"):
+        return value.__wrapped__
     if hasattr(value, "tolist"):
         return value.tolist()
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"A {type(value).__name__} can't be hashed, so it can't be a run's option."
+            f"A {type(value).__name__} can't be hashed, so a verb in a run can't take it as an option, "
+            "nor use it from outside. Give the verb plain values."
         ) from error
 
 
@@ -92,7 +96,10 @@ def _behaviour(function: FunctionType) -> list[object]:
     if (function.__module__ or "").partition(".")[0] == "ffnmem":
         return identity  # The version stands for the rest, which includes caches.
     closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    scope = function.__globals__ | {name: cell.cell_contents for name, cell in closure}
+    scope = dict(function.__globals__)
+    for name, cell in closure:
+        with suppress(ValueError):  # not assigned yet
+            scope[name] = cell.cell_contents
     read, changed = _names(code)
     for name in sorted((read - changed) & scope.keys()):
         value = scope[name]

@@ -56,7 +56,7 @@ def draw_and_record(
     """
     save(folder, name, _call(folder, listed, draw, arguments))
     function = getattr(draw, "__name__", "")
-    if function not in plot.__all__ or getattr(plot, function) is not draw:
+    if function not in dir(plot) or getattr(plot, function) is not draw:
         return {}
     frames = {key: value for key, value in arguments.items() if isinstance(value, pd.DataFrame)}
     try:
@@ -71,7 +71,7 @@ def draw_and_record(
 
 def redraw(folder: Path, listed: manifest.Manifest, name: str) -> None:
     entry = listed["figures"][name]
-    if entry.get("plot") not in plot.__all__:
+    if entry.get("plot") not in dir(plot):
         return
 
     def read(suffix: str) -> bytes:

@@ -130,7 +130,7 @@ def is_file(value: object) -> bool:
 def make_job(verb: Callable[..., Any], model: Any, values: Sequence[Any], options: dict[str, Any]) -> Job:
     """Name the arguments of `verb(model, *values, **options)`, and let the verb see them whole."""
     while isinstance(verb, partial) and not verb.args:
-        verb, options = verb.func, verb.keywords | options
+        options, verb = verb.keywords | options, verb.func
     try:
         signature = inspect.signature(verb)
         bound = signature.bind(model, *values, **options)

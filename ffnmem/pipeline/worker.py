@@ -74,7 +74,9 @@ def _load(order: Order) -> Any:
         torch.set_num_threads(int(os.environ["FFNMEM_THREADS"]))
     worker = get_worker()
     sent = [name for name in worker.plugins if name.startswith(f"ffnmem-{order.fingerprint}")]
-    recipe = order.recipe | ({"source": Path(worker.local_directory, sent[0])} if sent else {})
+    recipe = dict(order.recipe)
+    if sent:
+        recipe["source"] = Path(worker.local_directory, sent[0])
     try:
         model = ffnmem.load_model(**recipe)
     except ValueError as error:

@@ -82,7 +82,7 @@ def test_figures_are_png_and_vector_pdf(made):
 
 @pytest.mark.parametrize("table", ["texts", TABLE], ids=["name", "table"])
 def test_the_packages_figures_are_redrawn(tmp_path, monkeypatch, table):
-    monkeypatch.setattr(plot, "__all__", ["bars"])
+    monkeypatch.setattr(plot, "__dir__", lambda: ["bars"])
     monkeypatch.setattr(plot, "bars", bars, raising=False)
     run = Run(tmp_path)
     run.save("texts", TABLE.tail(2))

@@ -1,6 +1,6 @@
 """Rank a prompt's neurons by an attribution method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from ffnmem.attribution.gradient import gradient
 from ffnmem.attribution.integrated_gradients import integrated_gradients
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.attribution.verified import verified
-from ffnmem.errors import check_choice, check_count
+from ffnmem.errors import check_choice
 from ffnmem.facts.fact import Facts
 from ffnmem.model.engine import Batch, batches
 from ffnmem.model.model import Model
@@ -42,22 +42,14 @@ def attribute(
     a neuron has one score and its mean activation, unless `by_position` keeps the positions apart.
     """
     check_choice("method", method, METHODS)
-    if top_k is not None:
-        check_count("top_k", top_k)
-    if steps is not None:
-        check_count("steps", steps)
-        if method != "integrated_gradients":
-            raise ValueError(f"steps belongs to integrated_gradients, not to {method!r}.")
     request = Request(at, top_k, by_position, steps)
+    request.check(method)
     prompts = encode(model, facts)
     places = np.array([len(prompt.positions(at)) for prompt in prompts])
     scored = model.n_layers * model.n_neurons * (places if by_position else np.ones_like(places))
     check_rows(int((scored if top_k is None else np.minimum(scored, top_k)).sum()))
 
-    best: dict[Prompt, dict[str, np.ndarray]] = {}
-    for batch in batches(model, sorted(prompts, key=len), "Scoring neurons"):
-        for prompt, scores in zip(batch.prompts, METHODS[method](batch, request), strict=True):
-            best[prompt] = _best(prompt, scores, request)
+    best = {p: _best(p, scores, request) for p, scores in score_prompts(model, prompts, method, request)}
     columns = {name: np.concatenate([best[prompt][name] for prompt in prompts]) for name in best[prompts[0]]}
     return prompt_table(prompts, [len(best[prompt]["score"]) for prompt in prompts], **columns)
 
@@ -67,6 +59,14 @@ def activations(model: Model, facts: Facts, *, at: At = "answer", top_k: int | N
     return attribute(model, facts, method="activation", at=at, top_k=top_k, by_position=True).drop(
         columns="score"
     )
+
+
+def score_prompts(
+    model: Model, prompts: Sequence[Prompt], method: str, request: Request
+) -> Iterator[tuple[Prompt, Scores]]:
+    """Each prompt with its scores, the shortest first."""
+    for batch in batches(model, sorted(prompts, key=len), "Scoring neurons"):
+        yield from zip(batch.prompts, METHODS[method](batch, request), strict=True)
 
 
 def _best(prompt: Prompt, scores: Scores, request: Request) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
+from ffnmem.errors import check_count
 from ffnmem.model.prompts import At
 
 
@@ -13,9 +14,17 @@ class Request:
     """The options of `attribute` that a method may need."""
 
     at: At
-    top_k: int | None
-    by_position: bool
+    top_k: int | None = None
+    by_position: bool = False
     steps: int | None = None
+
+    def check(self, method: str) -> None:
+        if self.top_k is not None:
+            check_count("top_k", self.top_k)
+        if self.steps is not None:
+            check_count("steps", self.steps)
+            if method != "integrated_gradients":
+                raise ValueError(f"steps belongs to integrated_gradients, not to {method!r}.")
 
     def pooled(self, scores: Float[Tensor, "layer position neuron"]) -> Float[Tensor, "layer place neuron"]:
         """Scores that add up over positions, as one place unless the positions are kept apart."""

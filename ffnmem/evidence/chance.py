@@ -63,7 +63,7 @@ def against_chance(
 ) -> pd.DataFrame:
     """Zero, and double, the first `k` neurons for each of `sizes`, beside `samples` matched random sets.
 
-    A random neuron has the layer, and about the activation size at the answer, of the one that it stands for.
+    A random neuron has the layer of the one it stands for, and about its mean absolute activation `at`.
     `change` is "zeroed" or "doubled", and `choice` is "top" or "random".
     """
     for name, count in (("samples", samples), *(("Each of sizes", size) for size in sizes)):
@@ -73,7 +73,7 @@ def against_chance(
     tables = []
     for batch in batches(model, prompts, "Trying random neurons"):
         batch.keep_trunk()
-        for prompt, activations in zip(batch.prompts, read_site(batch, "answer"), strict=True):
+        for prompt, activations in zip(batch.prompts, read_site(batch, at), strict=True):
             size, own = activations.abs().mean(1).cpu().numpy(), pairs[prompt.fact.id]
             rng = np.random.default_rng(seed_for(seed, prompt.fact.id, prompt.text))
             rows, variants = [], [Variant(prompt)]

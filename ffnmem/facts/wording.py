@@ -50,7 +50,7 @@ def mark_subject(prompt: str, subject: str) -> str:
     """The prompt with `[X]` wherever it names the subject, so that another subject can take its place."""
     if SUBJECT_MARK.search(prompt):
         return prompt
-    for start, end in reversed(_mentions(prompt, subject)):
+    for start, end in reversed(mentions(prompt, subject)):
         prompt = f"{prompt[:start]}[X]{prompt[end:]}"
     return prompt
 
@@ -74,7 +74,7 @@ def fill(prompt: str, answer: str, subject: str | None) -> Sentence:
     return Sentence(head + answer + fill_subject(after, subject), (start, end), span)
 
 
-def _mentions(prompt: str, subject: str) -> list[Span]:
+def mentions(prompt: str, subject: str) -> list[Span]:
     """Where the subject stands as a whole word ("Iran", not "Iranian"), or failing that, anywhere."""
     text = ANSWER_MARK.sub(lambda mark: "\0" * len(mark[0]), prompt)
     spans, start = [], text.find(subject)

@@ -1,10 +1,11 @@
 """The vocabulary head, run only where answers are predicted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ffnmem.model.forward import Branch
 from ffnmem.model.model import Model
@@ -23,20 +24,21 @@ def read_answers(
     ranks: bool,
     distribution: bool,
 ) -> Float[Tensor, "answer model"]:
-    """Fill in each branch's outcome. With `gradient`, return its objective's gradient in `hidden`."""
+    """Fill in each branch's outcome. With `gradient`, return its objective's gradient in `hidden`.
+
+    The logits are by far the largest tensor, so one buffer serves for them, their softmax and its gradient.
+    """
     slopes, done = torch.zeros_like(hidden), 0
     for group in _groups(model, [branch for branch in branches if branch.variant.prompt.answer]):
-        sizes = [len(branch.variant.prompt.answer) for branch in group]
-        part = slice(done, done := done + sum(sizes))
+        targets = torch.tensor([[t] for b in group for t in b.variant.prompt.targets], device=hidden.device)
+        part = slice(done, done := done + len(targets))
         states = hidden[part].detach().requires_grad_(gradient)
-        targets = torch.tensor([t for b in group for t in b.variant.prompt.targets], device=hidden.device)
         with torch.set_grad_enabled(gradient):
-            log_probs = model.network.head(states).log_softmax(-1, dtype=torch.float32)
-            chosen = log_probs.gather(1, targets[:, None])
-            total = _objectives(group, log_probs, chosen, sizes)
-        if gradient:
-            slopes[part] = torch.autograd.grad(total, states)[0]
-        log_probs, chosen = log_probs.detach(), chosen.detach()
+            logits = model.network.head(states)
+            edge = get_gradient_edge(logits) if gradient else None
+        log_probs = logits.detach().float()
+        torch.log_softmax(log_probs, -1, out=log_probs)
+        chosen = log_probs.gather(1, targets)
         if chosen.isnan().any():
             raise ValueError(f"{model.name} overflowed in {model.dtype} and gave NaN. Load it in float32.")
 
@@ -44,25 +46,33 @@ def read_answers(
         if ranks:
             rank = ((log_probs > chosen).sum(1, dtype=torch.int32) + 1).tolist()
             top = log_probs.max(1).indices.tolist()
-        end = 0
-        for branch, size in zip(group, sizes, strict=True):
-            own, outcome = slice(end, end := end + size), branch.outcome
+        end, own_slopes = 0, []
+        for branch in group:
+            own, outcome = slice(end, end := end + len(branch.variant.prompt.answer)), branch.outcome
             outcome.logprob = sum(logprob[own])
             if ranks:
                 outcome.rank, outcome.prediction = max(rank[own]), tuple(top[own])
             if distribution:
-                outcome.log_probs = log_probs[own]
+                outcome.log_probs = log_probs[own].clone()
+            if branch.variant.objective is not None:
+                outcome.objective, slope = _objective(branch.variant.objective, log_probs[own], gradient)
+                own_slopes.append((own, slope))
+        if edge:
+            in_logits = log_probs.exp_().neg_().scatter_add_(1, targets, torch.ones_like(chosen))
+            for own, slope in own_slopes:
+                in_logits[own] = slope
+            slopes[part] = torch.autograd.grad([edge], states, [in_logits.to(logits.dtype)])[0]
     return slopes
 
 
-def _objectives(group: list[Branch], log_probs: Tensor, chosen: Tensor, sizes: list[int]) -> Tensor:
-    if all(branch.variant.objective is None for branch in group):
-        return chosen.sum()
-    terms = []
-    for branch, own, answer in zip(group, log_probs.split(sizes), chosen.split(sizes), strict=True):
-        terms.append(answer.sum() if branch.variant.objective is None else branch.variant.objective(own))
-        branch.outcome.objective = terms[-1].item()
-    return torch.stack(terms).sum()
+def _objective(
+    objective: Callable[[Tensor], Tensor], log_probs: Float[Tensor, "answer vocabulary"], gradient: bool
+) -> tuple[float, Float[Tensor, "answer vocabulary"]]:
+    """An objective's value and, with `gradient`, its gradient in the logits."""
+    logits = log_probs.clone().requires_grad_(gradient)
+    with torch.set_grad_enabled(gradient):
+        value = objective(logits.log_softmax(-1))
+    return value.item(), torch.autograd.grad(value, logits)[0] if gradient else logits
 
 
 def _groups(model: Model, branches: list[Branch]) -> Iterator[list[Branch]]:

@@ -70,9 +70,8 @@ def load_model(
                 bridge, tokenizer = _boot(origin, _device(device), _DTYPES[dtype or "float32"], options)
             config = bridge.original_model.config
             network = Network(bridge, masked=_is_masked(config))
-            context = _context(bridge)
             vocabulary = Vocabulary.of(
-                tokenizer, masked=network.masked, prepend_bos=prepend_bos, context=context
+                tokenizer, masked=network.masked, prepend_bos=prepend_bos, context=bridge.cfg.n_ctx
             )
         except Exception as error:  # the libraries raise a dozen kinds for a wrong name or a broken file
             raise ValueError(f"Can't load {name}: {' '.join(str(error).split())}") from error
@@ -94,6 +93,8 @@ def load_model(
 
 def _boot(origin: str, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, Any]:
     """Load the plain model first: the bridge alone would fill missing weights at random and add a BOS."""
+    if (Path(origin).is_absolute() or origin.startswith(".")) and not Path(origin).is_dir():
+        raise ValueError(f"there is no folder {origin}.")
     config = AutoConfig.from_pretrained(origin, **options)
     _refuse_unsupported(config)
     tokenizer = AutoTokenizer.from_pretrained(origin, **options)
@@ -140,12 +141,6 @@ def _refuse_unsupported(config: Any) -> None:
 
 def _is_masked(config: Any) -> bool:
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-
-
-def _context(bridge: Any) -> int:
-    """RoBERTa numbers its positions from just after the padding token's id."""
-    embeddings = getattr(bridge.original_model.base_model, "embeddings", None)
-    return bridge.cfg.n_ctx - getattr(embeddings, "padding_idx", -1) - 1
 
 
 def _commit(origin: str, revision: str | None) -> str | None:

@@ -161,10 +161,11 @@ def _frame(
 
 
 def excerpts(
-    model: Model, texts: Iterable[str], *, length: int | None = None, predict: bool = False
+    model: Model, texts: Iterable[str], *, length: int | None = None, overlap: int = 0, predict: bool = False
 ) -> Iterator[Excerpt]:
     """Each text on its own and to its end, cut into inputs of at most `length` tokens.
 
+    An input repeats up to `overlap` tokens of the one before, ahead of its own `body`.
     With `predict` the inputs have targets, so that their log-probability measures the loss on the text:
     every next token for a causal model, and every seventh token, masked, for a masked one.
     """
@@ -173,14 +174,21 @@ def excerpts(
     room -= len(vocabulary.opening) + len(vocabulary.closing)
     for text in texts:
         all_ids, all_spans = vocabulary.split(text)
-        for start in range(0, len(all_ids), room):
-            spans = tuple(all_spans[start : start + room])
-            tokens = [text[first:last] for first, last in spans]
-            ids, labels, offset = _frame(vocabulary, all_ids[start : start + room], tokens)
-            body = range(offset, offset + len(spans))
+        start = 0
+        while start < len(all_ids):
+            lead = min(start, overlap, room // 2)
+            window = slice(start - lead, start - lead + room)
+            tokens = [text[first:last] for first, last in all_spans[window]]
+            ids, labels, offset = _frame(vocabulary, all_ids[window], tokens)
+            spans, start = tuple(all_spans[start : window.stop]), window.stop
+            body = range(offset + lead, offset + lead + len(spans))
             answer: tuple[int, ...] = ()
             if predict:
-                answer = tuple(body[_MASK_EVERY // 2 :: _MASK_EVERY] if model.masked else range(len(ids) - 1))
+                answer = tuple(
+                    body[_MASK_EVERY // 2 :: _MASK_EVERY]
+                    if model.masked
+                    else range(max(body.start - 1, 0), len(ids) - 1)
+                )
             targets = tuple(ids[i if model.masked else i + 1] for i in answer)
             if model.masked and answer:
                 hidden, mask = set(answer), vocabulary.tokenizer.mask_token_id

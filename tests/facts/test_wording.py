@@ -1,0 +1,71 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ffnmem.facts.wording import fill
+
+WORDS = st.text("abcXé法国的苹😀", min_size=1, max_size=6)
+SPACES = st.sampled_from(["", " ", "  ", "\u3000"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "text"),
+    [
+        ("法国的首都是", "巴黎", "法国的首都是巴黎"),
+        ("法国的首都是 ", "巴黎", "法国的首都是巴黎"),
+        ("France's capital is", "Paris", "France's capital is Paris"),
+        ("France's capital is  ", "Paris", "France's capital is Paris"),
+        ("France's capital is[MASK].", "Paris", "France's capital is Paris."),
+        ("苹果公司生产", "iPhone", "苹果公司生产 iPhone"),
+        ("<mask> is the capital", "Paris", "Paris is the capital"),
+        ('It is called "[Y]"', "Paris", 'It is called "Paris"'),
+        ('The band "Queen"', "sings", 'The band "Queen" sings'),
+        ("It is a non-[Y] town", "French", "It is a non-French town"),
+    ],
+)
+def test_spacing(prompt, answer, text):
+    assert fill(prompt, answer, None).text == text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "ended"),
+    [
+        ("首都是", "巴黎", "首都是巴黎。"),
+        ("It is", "Paris", "It is Paris."),
+        ("It is [Y]!", "Paris", "It is Paris!"),
+    ],
+)
+def test_a_masked_sentence_ends_once(prompt, answer, ended):
+    assert fill(prompt, answer, None).ended == ended
+
+
+@pytest.mark.parametrize(
+    ("prompt", "subject", "start"),
+    [
+        ("Iran, says the Iranian, lies in", "Iran", 0),
+        ("Peru is large. Peru lies in", "Peru", 15),
+        ("Peru and {} lie in", "Peru", 9),
+        ("法国很大。法国位于", "法国", 5),
+        ("[Y] holds Y", "Y", 11),
+    ],
+)
+def test_the_subject_is_found(prompt, subject, start):
+    assert fill(prompt, "Asia", subject).subject == (start, start + len(subject))
+
+
+def test_an_absent_subject_has_no_span():
+    assert fill("It lies in", "Asia", "Iran").subject is None
+
+
+@given(WORDS, WORDS, WORDS, SPACES, st.sampled_from(["[X]", "{}"]), st.booleans())
+def test_spans_cover_the_subject_and_the_answer(subject, middle, answer, space, mark, answer_first):
+    prompt = f"[Y]{middle}{space}{mark}" if answer_first else f"{mark}{middle}{space}"
+    sentence = fill(prompt, answer, subject)
+    assert sentence.text[slice(*sentence.answer)] == answer
+    assert sentence.text[slice(*sentence.subject)] == subject
+    assert sentence.answer_first == answer_first
+
+
+@given(WORDS, WORDS, SPACES, st.sampled_from(["", "[Y]", "[MASK]", "<mask>"]))
+def test_neither_stray_spaces_nor_the_kind_of_mark_matter(prompt, answer, space, mark):
+    assert fill(prompt + space + mark, answer, None) == fill(prompt, answer, None)

@@ -1,0 +1,30 @@
+"""Options that take one value or several."""
+
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import TypeVar
+
+from ffnmem.errors import check_choice
+
+Name = TypeVar("Name", bound=str)
+
+
+def chosen(name: str, values: Name | Iterable[Name], known: Collection[Name]) -> list[Name]:
+    """The distinct names in the order given, each one of `known`."""
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not listed:
+        raise ValueError(f"No {name} was given. Choose from: {', '.join(known)}.")
+    for value in listed:
+        check_choice(name, value, known)
+    return list(dict.fromkeys(listed))  # type: ignore[arg-type]
+
+
+def indices(name: str, values: int | Iterable[int], count: int) -> list[int]:
+    """The distinct whole numbers in rising order, each from 0 to `count` − 1."""
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not listed:
+        raise ValueError(f"No {name} was given.")
+    for value in listed:
+        if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < count:
+            raise ValueError(f"A {name} must be a whole number from 0 to {count - 1}, not {value!r}.")
+    return sorted(set(map(int, listed)))

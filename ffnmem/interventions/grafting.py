@@ -1,0 +1,107 @@
+"""Weight grafting: run a model with some of its weights taken from a fine-tuned copy."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import get_args
+
+import pandas as pd
+from torch import nn
+
+from ffnmem.facts.fact import Facts
+from ffnmem.interventions.choices import chosen, indices
+from ffnmem.interventions.effects import effect_table
+from ffnmem.model.engine import run
+from ffnmem.model.model import Model
+from ffnmem.model.prompts import encode
+from ffnmem.model.variants import Variant
+from ffnmem.model.weights import Part, borrowing, size_of, weights_of
+from ffnmem.progress import progress
+
+Layers = int | Iterable[int] | None
+Parts = Part | Iterable[Part] | Mapping[Part, Layers]
+Piece = tuple[Part, int]
+
+
+@contextmanager
+def grafted(model: Model, donor: Model, parts: Parts = "ffn", *, layers: Layers = None) -> Iterator[None]:
+    """Inside the block, `model` has the donor's weights for `parts`, in `layers` or in all of them.
+
+    The parts are `"ffn"` (or its `"keys"` and `"values"`), `"attention"`, the blocks' `"norms"`, and
+    `"embeddings"`, which is all outside the blocks. A mapping such as `{"ffn": [3, 4], "attention": 9}`
+    gives each part its own layers. On leaving, the model's own weights are back bit for bit.
+    """
+    with borrowing(*_weights(model, donor, _pieces(model, parts, layers))):
+        yield
+
+
+def graft(
+    model: Model,
+    facts: Facts,
+    donor: Model,
+    *,
+    parts: Parts = "ffn",
+    layers: Layers = None,
+    by_layer: bool = False,
+) -> pd.DataFrame:
+    """Measure the answers before and after the graft that `grafted` describes.
+
+    `parameters` counts the weights taken. With `by_layer` each layer is grafted alone and has its own row.
+    """
+    pieces = _pieces(model, parts, layers)
+    names = list(dict.fromkeys(part for part, _ in pieces))
+    if by_layer and "embeddings" in names:
+        raise ValueError("by_layer can't graft the embeddings, which are in no layer.")
+    steps = sorted({layer for _, layer in pieces})
+    groups = [[piece for piece in pieces if piece[1] == layer] for layer in steps] if by_layer else [pieces]
+    grafts = [_weights(model, donor, group) for group in groups]
+    prompts = encode(model, facts)
+    variants = [Variant(prompt) for prompt in prompts]
+
+    tables = []
+    with progress("Grafting", len(grafts)) as advance:
+        before = run(model, variants, ranks=True)
+        for layer, (own, others) in zip(steps, grafts, strict=False):
+            with borrowing(own, others):
+                table = effect_table(model, prompts, before, run(model, variants, ranks=True))
+            place = {"layer": layer} if by_layer else {}
+            tables.append(table.assign(parts="+".join(names), **place, parameters=size_of(model, own)))
+            advance(1)
+    return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _pieces(model: Model, parts: Parts, layers: Layers) -> list[Piece]:
+    if isinstance(parts, Mapping) and layers is not None:
+        raise ValueError("parts already gives each part its layers. Leave out layers=.")
+
+    def checked(some: Layers) -> Iterable[int]:
+        return range(model.n_layers) if some is None else indices("layer", some, model.n_layers)
+
+    shared = checked(layers)
+    return [
+        (part, layer)
+        for part in chosen("part", parts, get_args(Part))
+        for layer in (checked(parts[part]) if isinstance(parts, Mapping) else shared)
+    ]
+
+
+def _weights(
+    model: Model, donor: Model, pieces: list[Piece]
+) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The model's weights for the pieces, each once, and the donor's that match them."""
+    if not isinstance(donor, Model):
+        raise ValueError(f"donor must be a model from load_model, not a {type(donor).__name__}.")
+    ours, theirs = _shape(model), _shape(donor)
+    if ours != theirs:
+        raise ValueError(f"{donor.name} ({theirs}) is no copy of {model.name} ({ours}).")
+    own, others = (
+        list(dict.fromkeys(weight for piece in pieces for weight in weights_of(one, *piece)))
+        for one in (model, donor)
+    )
+    if [weight.shape for weight in own] != [weight.shape for weight in others]:
+        raise ValueError(f"The weights to graft differ in shape between {model.name} and {donor.name}.")
+    return own, others
+
+
+def _shape(model: Model) -> str:
+    sizes = f"{model.n_layers} layers, {model.bridge.cfg.n_heads} heads, width {model.d_model}"
+    return f"{model.network.hf.config.model_type}, {sizes}, {model.n_neurons} neurons"

@@ -1,37 +1,39 @@
-"""A progress bar for long work, shown on a terminal and never in a log."""
+"""Progress bars for long work, shown on a terminal or in a notebook and never in a log."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from functools import cache
 
 from rich.console import Console
 from rich.progress import Progress
 
 QUIET_SECONDS = 1.0
-_busy = ContextVar("busy", default=False)
+
+
+@cache
+def _bars() -> Progress:
+    return Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
+    )
 
 
 @contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances the bar. Only the outermost bar shows, once the work is slow."""
-    if _busy.get():
-        yield lambda amount: None
-        return
-    console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
-    task = bar.add_task(description, total=total)
-    show_at = time.monotonic() + QUIET_SECONDS
+    """Yield a function that advances a bar. The bar shows once its work is slow, below any that enclose it."""
+    bars = _bars()
+    own = bars.add_task(description, total=total, visible=False)
 
     def advance(amount: float) -> None:
-        bar.advance(task, amount)
-        if console.is_interactive and time.monotonic() > show_at:
-            bar.start()
+        bars.advance(own, amount)
+        if bars.console.is_interactive or bars.console.is_jupyter:
+            for task in bars.tasks:
+                if (task.elapsed or 0) > QUIET_SECONDS:
+                    task.visible = True
+                    bars.start()
 
-    token = _busy.set(True)
     try:
         yield advance
     finally:
-        _busy.reset(token)
-        if bar.live.is_started:
-            bar.stop()
+        bars.remove_task(own)
+        if not bars.tasks and bars.live.is_started:
+            bars.stop()

@@ -37,3 +37,10 @@ def oracle(tiny_folder):
     from tests.oracle import Oracle
 
     return cache(lambda name: Oracle(name if "/" in name else tiny_folder(name)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FFNMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

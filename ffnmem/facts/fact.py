@@ -63,11 +63,10 @@ class Fact:
         )
 
     def _derived_id(self) -> str:
-        prompts = self.prompts
-        name = f"{prompts[0].strip()} → {self.answer}"
-        details = [self.subject, self.relation, self.language, prompts[1:]]
-        if any(details) or prompts[0] != prompts[0].strip():
-            content = json.dumps([prompts[0], *details], default=str)
+        name = f"{fill_subject(self.prompt, self.subject).strip()} → {self.answer}"
+        details = [self.subject, self.relation, self.language, self.paraphrases]
+        if any(details) or self.prompt != self.prompt.strip():
+            content = json.dumps([self.prompt, *details], default=str)
             name += " #" + hashlib.sha256(content.encode()).hexdigest()[:6]
         return _DerivedId(name)
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
@@ -77,29 +78,40 @@ class Model:
         return matrix(self.network.projection(layer, "mlp.out")).T
 
     def weights_hash(self) -> str:
-        """A hash of the weights as they are now."""
-        digest = xxhash.xxh3_128()
-        for weight in self.network.hf.parameters():
-            digest.update(weight.detach().flatten().contiguous().cpu().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        """A hash of the checkpoint's weights as they are now. Saved edits hold it, so it must never change."""
+        return _hash(_bridged_tensor(self.network.hf, name) for name in self._weight_names)
 
     def fingerprint(self) -> str:
         """A hash of all that decides the model's results: weights, configuration and tokenizer."""
         settings = self.network.hf.config.to_dict()
         kept = {name: value for name, value in settings.items() if not _INCIDENTAL.fullmatch(name)}
-        parts = [self.weights_hash(), kept, self.vocabulary.fingerprint]
+        # The bridge's own parameters, since it computes with copies of a fused attention's three parts.
+        parts = [_hash(self.network.hf.parameters()), kept, self.vocabulary.fingerprint]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
     def export(self, folder: str | PathLike[str]) -> None:
         """Write the weights as they are now, as a checkpoint that plain `transformers` loads."""
-        bridged = self.network.hf
+        plain = self._empty_plain_model()
+        weights = {name: _bridged_tensor(self.network.hf, name) for name in plain.state_dict()}
+        plain.load_state_dict(weights, assign=True)
         with quiet_libraries():
-            with torch.device("meta"):
-                plain = type(bridged)(copy.deepcopy(bridged.config))
-            weights = {name: _bridged_tensor(bridged, name) for name in plain.state_dict()}
-            plain.load_state_dict(weights, assign=True)
             plain.save_pretrained(folder)
             self.vocabulary.tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def _weight_names(self) -> list[str]:
+        return sorted(name for name, _ in self._empty_plain_model().named_parameters())
+
+    def _empty_plain_model(self) -> Any:
+        with quiet_libraries(), torch.device("meta"):
+            return type(self.network.hf)(copy.deepcopy(self.network.hf.config))
+
+
+def _hash(weights: Iterable[Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for weight in weights:
+        digest.update(weight.detach().flatten().contiguous().cpu().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _bridged_tensor(module: Any, name: str) -> Tensor:

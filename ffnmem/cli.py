@@ -1,0 +1,99 @@
+"""The `ffnmem` command. It imports the rest only once it has work to do."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import ffnmem
+from ffnmem.facts.wording import is_chinese
+
+CHINESE_MODEL, OTHER_MODEL = "google-bert/bert-base-chinese", "openai-community/gpt2-medium"
+
+Device = Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="a GPU if there is one")]
+Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16.", show_default="fp32")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
+Seed = Annotated[int, Option(help="Seed of every random choice.")]
+MODEL_HELP = "A Hugging Face name or a folder."
+
+app = typer.Typer(
+    help="Find, test and rewrite the facts stored in a transformer's FFN layers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def probe(
+    prompt: Annotated[str, Argument(help="Such as 法国的首都是. [Y] marks an answer that isn't last.")],
+    answer: Annotated[str | None, Option(show_default="the bundled fact's, or the model's own")] = None,
+    subject: Annotated[str | None, Option(help="What the fact is about, as the prompt names it.")] = None,
+    model: Annotated[str | None, Option(help=MODEL_HELP, show_default="by the prompt's language")] = None,
+    out: Annotated[Path | None, Option(help="Folder for the report.", show_default="out/PROMPT")] = None,
+    corpus: Annotated[Path | None, Option(help="Text in which to find what fires the neurons.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Find one fact's neurons, switch them off, and say whether they store it."""
+    # What can be refused without a model is refused before one is loaded.
+    ffnmem.Fact(prompt, "?" if answer is None else answer, subject=subject)
+    texts = None if corpus is None else ffnmem.read_corpus(corpus)
+    folder = out or Path("out", re.sub(r"\W+", "-", prompt)[:40].strip("-") or "probe")
+    ffnmem.Run(folder)
+    if model is None:
+        model = CHINESE_MODEL if is_chinese(prompt) else OTHER_MODEL
+        print(f"Using {model}. Choose another with --model.", file=sys.stderr)
+    loaded = ffnmem.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+
+    from ffnmem.pipeline.asking import fact_for
+
+    fact, origin = fact_for(loaded, prompt, answer, subject)
+    if origin:
+        print(origin, file=sys.stderr)
+    result = ffnmem.probe(loaded, fact, corpus=texts, seed=seed)
+    print(result, end="\n\n", flush=True)
+    print(f"Report: {result.save(folder)}")
+
+
+@app.command()
+def study(
+    facts: Annotated[str, Argument(help='A table, a published data set\'s file or folder, or "bundled".')],
+    model: Annotated[str, Option(help=MODEL_HELP)],
+    out: Annotated[Path, Option(help="Folder for the run. The same command resumes it.")],
+    limit: Annotated[int | None, Option(help="Sample this many facts, evenly over relations.")] = None,
+    relations: Annotated[list[str] | None, Option(help="Only these, separated by commas.")] = None,
+    language: Annotated[str | None, Option(help="Only this language, such as zh or en.")] = None,
+    workers: Annotated[int | None, Option(help="Compute on this many local processes.")] = None,
+    scheduler: Annotated[str | None, Option(help="Compute on the Dask cluster at this address.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Find which facts a model knows, test their neurons against controls, and write a report."""
+    names = [name.strip() for listed in relations or () for name in re.split("[,，]", listed)]
+    chosen = ffnmem.load_facts(facts, relations=names or None, language=language, limit=limit, seed=seed)
+    with ffnmem.Run(out, workers=workers, scheduler=scheduler) as run:
+        loaded = ffnmem.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+        print(*ffnmem.study(loaded, chosen, run, seed=seed), sep="\n", end="\n\n")
+    print(f"Report: {run.folder / 'report.html'}")
+
+
+@app.command()
+def report(folder: Annotated[Path, Argument(help="A folder that probe, study or Run wrote.")]) -> None:
+    """Redraw a run's figures and pages from its saved tables, with no model."""
+    print(f"Report: {ffnmem.report(folder)}")
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        sys.exit(f"ffnmem: {' '.join(str(error).splitlines())}")

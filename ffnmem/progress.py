@@ -19,7 +19,7 @@ def _bars() -> Progress:
 
 @contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances a bar. The bar shows once its work is slow, below any that enclose it."""
+    """Yield a function that advances a bar. The bar shows once its work is slow, below any outer one."""
     bars = _bars()
     own = bars.add_task(description, total=total, visible=False)
 

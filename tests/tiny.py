@@ -51,7 +51,7 @@ def _byte_level():
 
 
 def _word_piece():
-    """Whole words and single characters, listed rather than trained, because that trainer isn't repeatable."""
+    """Whole words and single characters, listed because the WordPiece trainer isn't repeatable."""
     normalizer, splitter = normalizers.BertNormalizer(lowercase=False), pre_tokenizers.BertPreTokenizer()
     words = {
         word for text in _texts() for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))

@@ -89,7 +89,8 @@ def _relations(model: Model, facts: list[Fact], peers: list[Fact]) -> dict[Any, 
             relation.answers[peer.subject].add(peer.answer)
             if peer.answer not in relation.tokens:
                 with suppress(ValueError):  # an answer that the model can't spell is no rival
-                    relation.tokens |= {peer.answer: p.targets for p in encode_fact(model, peer)[:1]}
+                    for prompt in encode_fact(model, peer)[:1]:
+                        relation.tokens[peer.answer] = prompt.targets
     return relations
 
 

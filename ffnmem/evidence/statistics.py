@@ -17,11 +17,12 @@ def interval(values: ArrayLike, *, seed: int = 0) -> tuple[float, float, float]:
     if len(values) < 2:
         return (values[0] if len(values) else np.nan), np.nan, np.nan
     result = bootstrap((values,), np.mean, n_resamples=RESAMPLES, batch=200, method="percentile", rng=seed)
-    return float(values.mean()), *map(float, result.confidence_interval)  # type: ignore[return-value]
+    low, high = result.confidence_interval
+    return float(values.mean()), float(low), float(high)
 
 
 def summarise(table: pd.DataFrame, value: str, by: Sequence[str], *, over: str = "fact") -> pd.DataFrame:
-    """For each group `by`: the `mean` of the facts' means, its interval `low` to `high`, and their count `n`."""
+    """For each group `by`: the `mean` over facts, its interval `low` to `high`, and their count `n`."""
     means = table.groupby([*by, over], sort=False, dropna=False)[value].mean().reset_index()
     groups = means.groupby(list(by), sort=False, dropna=False) if by else [((), means)]
     rows = [(*key, *interval(group[value]), group[value].count()) for key, group in groups]

@@ -51,7 +51,7 @@ def embed(model: Model, prompts: Sequence[Passage]) -> tuple[Float[Tensor, "row 
 
 
 class Pass:
-    """Runs branches off `trunk`. Without one they run from their embeddings, and may fill the trunk `fill`."""
+    """Runs branches off `trunk`. Without one they run from their embeddings, and may `fill` one."""
 
     def __init__(
         self, model: Model, branches: Sequence[Branch], trunk: Trunk | None = None, fill: Trunk | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -62,6 +63,7 @@ def load_model(
     origin = source.cfg.model_name if isinstance(source, TransformerBridge) else os.path.expanduser(source)  # noqa: PTH111
     name = Path(origin).resolve().name if Path(origin).is_absolute() or Path(origin).is_dir() else origin
 
+    bridge: Any
     with quiet_libraries():
         try:
             if is_bridge:
@@ -107,6 +109,8 @@ def _boot(origin: str, device: torch.device, dtype: torch.dtype, options: dict[s
             f"its checkpoint lacks {len(missing)} of a language model's weights, such as {missing[0]}."
         )
     plain.config.architectures = [type(plain).__name__]
+    if type(plain).__name__ not in SUPPORTED_ARCHITECTURES:
+        raise ValueError(f"TransformerLens has no adapter for {type(plain).__name__}.")
     bridge = TransformerBridge.boot_transformers(
         origin, hf_model=plain.to(device), tokenizer=copy.deepcopy(tokenizer), **options
     )

@@ -78,7 +78,7 @@ class Model:
         return matrix(self.network.projection(layer, "mlp.out")).T
 
     def weights_hash(self) -> str:
-        """A hash of the checkpoint's weights as they are now. Saved edits hold it, so it must never change."""
+        """A hash of the checkpoint's weights as they are now. Saved edits hold it: keep it stable."""
         return _hash(_bridged_tensor(self.network.hf, name) for name in self._weight_names)
 
     def fingerprint(self) -> str:

@@ -51,6 +51,8 @@ class Network:
         self._running = False
 
         block = self.blocks[0]
+        if not all({"attn", "mlp"} <= each.submodules.keys() for each in self.blocks):
+            raise ValueError(f"not every block of {self.hf.config.model_type} has attention and an FFN.")
         self._argument_names = list(inspect.signature(block.original_component.forward).parameters)
         self.cache_argument = "layer_past" if "layer_past" in self._argument_names else "past_key_values"
         self.gated = "gate" in block.mlp.submodules

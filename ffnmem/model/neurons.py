@@ -1,6 +1,7 @@
 """Sets of neurons: reading them from a caller's table, and changing them."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,16 +15,17 @@ from ffnmem.model.model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.variants import Change
 
-Neurons = pd.DataFrame | Iterable[tuple[int, int]]
+Neurons: TypeAlias = pd.DataFrame | Iterable[tuple[int, int]]
 
 
 def as_pairs(model: Model, neurons: Neurons) -> Int[ndarray, "neuron 2"]:
     """Distinct (layer, neuron) pairs in the order given, each checked against the model."""
     expected = "neurons must be a table with the columns layer and neuron, or a list of (layer, neuron) pairs"
     try:
-        is_table = isinstance(neurons, pd.DataFrame)
-        listed = neurons[["layer", "neuron"]] if is_table else [(layer, n) for layer, n in neurons]  # type: ignore[index]
-        numbers = np.array(listed, dtype=float).reshape(-1, 2)
+        if isinstance(neurons, pd.DataFrame):
+            numbers = neurons[["layer", "neuron"]].to_numpy(float)
+        else:
+            numbers = np.array([(layer, neuron) for layer, neuron in neurons], dtype=float).reshape(-1, 2)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{expected}.") from error
     if not np.isfinite(numbers).all() or (numbers % 1).any():

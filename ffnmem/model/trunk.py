@@ -33,7 +33,7 @@ class Trunk:
 
 
 class PrefixCache:
-    """Stands in for a key-value cache in one block: it fills the trunk, or puts its prefix before the rows."""
+    """One block's key-value cache: it fills the trunk, or puts its prefix before the rows."""
 
     def __init__(self, trunk: Trunk, layer: int, rows: Rows, *, filling: bool) -> None:
         self.trunk, self.layer, self.rows, self.filling = trunk, layer, rows, filling

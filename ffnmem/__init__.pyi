@@ -1,6 +1,12 @@
 from . import plot as plot
 from .attribution.ranking import activations as activations
 from .attribution.ranking import attribute as attribute
+from .editing.evaluation import evaluate_edit as evaluate_edit
+from .editing.evaluation import try_edits as try_edits
+from .editing.methods import edit as edit
+from .editing.summary import Evaluation as Evaluation
+from .editing.weights import Edit as Edit
+from .editing.weights import erase as erase
 from .evidence.chance import against_chance as against_chance
 from .evidence.knowing import knows as knows
 from .evidence.roles import mean_by_role as mean_by_role

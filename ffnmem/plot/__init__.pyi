@@ -1,6 +1,9 @@
 from .attribution import ablation_curve as ablation_curve
 from .attribution import attribution_map as attribution_map
 from .attribution import top_neurons as top_neurons
+from .memories import contrast as contrast
+from .memories import ffn_walk as ffn_walk
+from .memories import logit_lens as logit_lens
 from .theme import themed as themed
 from .tracing import graft_curve as graft_curve
 from .tracing import knockout_curve as knockout_curve

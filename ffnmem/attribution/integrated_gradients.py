@@ -1,27 +1,99 @@
 """Integrated gradients, one layer at a time (Dai et al. 2022)."""
 
-import torch
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ffnmem.attribution.quadrature import Integral, Point, integrate
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.model.engine import Batch
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.variants import Change, Read, Variant
+from ffnmem.model.reading import every_layer
+from ffnmem.model.variants import Change, Outcome, Read, Variant
+
+# A probability's relative rounding error, in units of the dtype's epsilon, and at most.
+_NOISE, _MOST_NOISE = 128, 0.05
+_MOST_VARIANTS = 2048
+
+Step = tuple[Prompt, int, float]
 
 
 def integrated_gradients(batch: Batch[Prompt], request: Request) -> list[Scores]:
-    """a · mean of ∂p/∂a as the layer's activations are scaled by 0, 1/n, …, (n − 1)/n."""
-    steps, layers = request.steps or 20, range(batch.model.n_layers)
+    """a · ∫ ∂p/∂a dα, in units of probability, as one layer's activations are multiplied by α from 0 to 1.
+
+    `steps=n` is the paper's sum over α = 0, 1/n, …, (n − 1)/n. Otherwise the points are chosen adaptively.
+    A layer's `gap` is p(1) − p(0) less the sum of all its scores, which the exact integral makes zero.
+    """
     batch.keep_trunk()
+    reads = (every_layer(batch.model, prompt.positions(request.at)) for prompt in batch.prompts)
+    variants = [Variant(prompt, reads=own) for prompt, own in zip(batch.prompts, reads, strict=True)]
+    clean = batch.run(variants, gradient=request.steps is None)
+    if request.steps is None:
+        integrals = _adaptive(batch, request, clean)
+    else:
+        integrals = _left_sums(batch, request, request.steps)
     scores = []
-    for prompt in batch.prompts:
-        at = prompt.positions(request.at)
-        variants = [
-            Variant(prompt, [Change("neurons", layer, at, scale=step / steps)], [Read("neurons", layer, at)])
-            for layer in layers
-            for step in range(steps)
-        ]
-        outcomes = batch.run(variants, gradient=True)
-        values = torch.stack([outcome.values[0] for outcome in outcomes[::steps]])
-        slopes = torch.stack([o.prob * o.gradients[0] for o in outcomes]).unflatten(0, (-1, steps)).mean(1)
-        scores.append(Scores(values, request.pooled(values * slopes)))
+    for outcome, (integral, at_zero) in zip(clean, integrals, strict=True):
+        gap = outcome.prob - at_zero - integral.sum((1, 2))
+        columns = {"gap": torch.from_numpy(gap)[:, None, None]}
+        scores.append(Scores(torch.stack(outcome.values), torch.from_numpy(integral), columns))
     return scores
+
+
+def _left_sums(batch: Batch[Prompt], request: Request, steps: int) -> Iterator[Integral]:
+    """Each prompt's integrals, and its probability with each layer zeroed."""
+    model = batch.model
+    path = [(layer, step / steps) for layer in range(model.n_layers) for step in range(steps)]
+    points = _points(batch, request, [(prompt, *step) for prompt in batch.prompts for step in path])
+    for prompt in batch.prompts:
+        integral = np.zeros((model.n_layers, len(request.places(prompt)), model.n_neurons))
+        at_zero = np.zeros(model.n_layers)
+        for (layer, scale), point in zip(path, points, strict=False):
+            integral[layer] += point.slopes / steps
+            if scale == 0:
+                at_zero[layer] = point.prob
+        yield integral, at_zero
+
+
+def _adaptive(batch: Batch[Prompt], request: Request, clean: Sequence[Outcome]) -> list[Integral]:
+    """All the prompts refine in step, so that each round is one batch."""
+    noise = min(_NOISE * torch.finfo(batch.model.dtype).eps, _MOST_NOISE)
+    rules = {}
+    for prompt, outcome in zip(batch.prompts, clean, strict=True):
+        terms = zip(outcome.values, outcome.gradients, strict=True)
+        ends = [_point(request, 1.0, outcome, value * gradient) for value, gradient in terms]
+        rules[prompt] = integrate(ends, request.tolerance, noise)
+    asked = {prompt: next(rule) for prompt, rule in rules.items()}
+    done = {}
+    while asked:
+        points = _points(batch, request, [(prompt, *step) for prompt, own in asked.items() for step in own])
+        for prompt, own in list(asked.items()):
+            try:
+                asked[prompt] = rules[prompt].send(list(islice(points, len(own))))
+            except StopIteration as stop:
+                done[prompt] = stop.value
+                del asked[prompt]
+    return [done[prompt] for prompt in batch.prompts]
+
+
+def _points(batch: Batch[Prompt], request: Request, steps: Sequence[Step]) -> Iterator[Point]:
+    model = batch.model
+    at = {prompt: prompt.positions(request.at) for prompt in batch.prompts}
+    most = min(_MOST_VARIANTS, max(1, model.memory // (32 * model.n_neurons * max(map(len, at.values())))))
+    for start in range(0, len(steps), most):
+        some = steps[start : start + most]
+        variants = [
+            Variant(p, [Change("neurons", layer, at[p], scale=scale)], [Read("neurons", layer, at[p])])
+            for p, layer, scale in some
+        ]
+        for (*_, scale), outcome in zip(some, batch.run(variants, gradient=True), strict=True):
+            yield _point(request, scale, outcome, outcome.values[0] * outcome.gradients[0])
+
+
+def _point(request: Request, scale: float, outcome: Outcome, slopes: Float[Tensor, "position neuron"]) -> Point:
+    """In float64, because a long answer's probability can be too small for float32."""
+    return Point(scale, outcome.prob, outcome.prob * request.pooled(slopes).cpu().double().numpy())

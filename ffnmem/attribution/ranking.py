@@ -1,28 +1,38 @@
 """Rank a prompt's neurons by an attribution method."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 
+from ffnmem.attribution.ablation import ablation
 from ffnmem.attribution.activation import activation
+from ffnmem.attribution.direct import direct
 from ffnmem.attribution.gradient import gradient
 from ffnmem.attribution.integrated_gradients import integrated_gradients
+from ffnmem.attribution.logprob_increase import logprob_increase
+from ffnmem.attribution.relp import relp
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.attribution.verified import verified
 from ffnmem.errors import check_choice
 from ffnmem.facts.fact import Facts
 from ffnmem.model.engine import Batch, batches
 from ffnmem.model.model import Model
+from ffnmem.model.neurons import Neurons, pairs_by_fact
 from ffnmem.model.prompts import At, Prompt, encode
 from ffnmem.model.tables import check_rows, prompt_table
 
 METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
     "verified": verified,
+    "ablation": ablation,
     "activation": activation,
     "gradient": gradient,
     "integrated_gradients": integrated_gradients,
+    "relp": relp,
+    "direct": direct,
+    "logprob_increase": logprob_increase,
 }
 
 
@@ -34,22 +44,30 @@ def attribute(
     at: At = "answer",
     top_k: int | None = 100,
     steps: int | None = None,
+    tolerance: float | None = None,
     by_position: bool = False,
+    neurons: Neurons | None = None,
 ) -> pd.DataFrame:
     """Each prompt's `top_k` neurons, best first; `top_k=None` gives every neuron.
 
     A positive `score` supports the answer; each method's function gives its units. Over several positions
     a neuron has one score and its mean activation, unless `by_position` keeps the positions apart.
+    Given `neurons`, only those are ranked, and the costly methods measure no others.
     """
     check_choice("method", method, METHODS)
-    request = Request(at, top_k, by_position, steps)
+    request = Request(at, top_k, by_position, steps, tolerance)
     request.check(method)
     prompts = encode(model, facts)
-    places = np.array([len(prompt.positions(at)) for prompt in prompts])
-    scored = model.n_layers * model.n_neurons * (places if by_position else np.ones_like(places))
+    scored = np.array([len(request.places(prompt)) for prompt in prompts])
+    if neurons is None:
+        scored *= model.n_layers * model.n_neurons
+    else:
+        pairs = pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
+        scored *= [len(pairs[prompt.fact.id]) for prompt in prompts]
+        request = replace(request, neurons=pairs)
     check_rows(int((scored if top_k is None else np.minimum(scored, top_k)).sum()))
 
-    best = {p: _best(p, scores, request) for p, scores in score_prompts(model, prompts, method, request)}
+    best = {p: _best(model, p, s, request) for p, s in score_prompts(model, prompts, method, request)}
     columns = {name: np.concatenate([best[prompt][name] for prompt in prompts]) for name in best[prompts[0]]}
     return prompt_table(prompts, [len(best[prompt]["score"]) for prompt in prompts], **columns)
 
@@ -69,8 +87,8 @@ def score_prompts(
         yield from zip(batch.prompts, METHODS[method](batch, request), strict=True)
 
 
-def _best(prompt: Prompt, scores: Scores, request: Request) -> dict[str, np.ndarray]:
-    flat = scores.score.flatten()
+def _best(model: Model, prompt: Prompt, scores: Scores, request: Request) -> dict[str, np.ndarray]:
+    flat = scores.score.where(request.wanted(model, prompt).to(scores.score.device), torch.nan).flatten()
     available = int((~flat.isnan()).sum())
     chosen = flat.nan_to_num(nan=-torch.inf).topk(min(request.top_k or available, available)).indices
     index = np.unravel_index(chosen.cpu().numpy(), scores.score.shape)

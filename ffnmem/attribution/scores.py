@@ -1,34 +1,63 @@
 """What an attribution method is given, and what it returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float, Int
+from numpy import ndarray
 from torch import Tensor
 
 from ffnmem.errors import check_count
-from ffnmem.model.prompts import At
+from ffnmem.model.model import Model
+from ffnmem.model.prompts import At, Prompt
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `attribute` that a method may need."""
+    """The options of `attribute` that a method may need. `neurons` holds each fact's, by its id."""
 
     at: At
     top_k: int | None = None
     by_position: bool = False
     steps: int | None = None
+    tolerance: float | None = None
+    neurons: Mapping[str, Int[ndarray, "neuron 2"]] | None = None
 
     def check(self, method: str) -> None:
         if self.top_k is not None:
             check_count("top_k", self.top_k)
         if self.steps is not None:
             check_count("steps", self.steps)
-            if method != "integrated_gradients":
-                raise ValueError(f"steps belongs to integrated_gradients, not to {method!r}.")
+        if self.tolerance is not None and not (isinstance(self.tolerance, Real) and 0 < self.tolerance < 1):
+            raise ValueError(f"tolerance must be a number between 0 and 1, not {self.tolerance!r}.")
+        given = [name for name in ("steps", "tolerance") if getattr(self, name) is not None]
+        if given and method != "integrated_gradients":
+            raise ValueError(f"{given[0]} belongs to integrated_gradients, not to {method!r}.")
+        if len(given) > 1:
+            raise ValueError("Give steps for a fixed sum or tolerance for an adaptive one, not both.")
+        if method in ("direct", "logprob_increase") and self.at != "answer":
+            raise ValueError(
+                f"{method!r} is not defined at={self.at!r}: it reads a neuron's value straight off the "
+                "position that predicts the answer. Use at='answer', or another method."
+            )
 
-    def pooled(self, scores: Float[Tensor, "layer position neuron"]) -> Float[Tensor, "layer place neuron"]:
+    def pooled(self, scores: Float[Tensor, "*layer position neuron"]) -> Float[Tensor, "*layer place neuron"]:
         """Scores that add up over positions, as one place unless the positions are kept apart."""
-        return scores if self.by_position else scores.sum(1, keepdim=True)
+        return scores if self.by_position else scores.sum(-2, keepdim=True)
+
+    def places(self, prompt: Prompt) -> list[tuple[int, ...]]:
+        """The groups of positions at which a neuron gets one score."""
+        positions = prompt.positions(self.at)
+        return [(position,) for position in positions] if self.by_position else [positions]
+
+    def wanted(self, model: Model, prompt: Prompt) -> Bool[Tensor, "layer place neuron"]:
+        wanted = torch.full((model.n_layers, 1, model.n_neurons), self.neurons is None)
+        if self.neurons is not None:
+            layer, neuron = torch.from_numpy(self.neurons[prompt.fact.id]).T
+            wanted[layer, 0, neuron] = True
+        return wanted.to(model.device).expand(-1, len(self.places(prompt)), -1)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ def knowledge_neurons(
     min_prompts: int = 3,
     target: tuple[float, float] | None = (2, 5),
     steps: int | None = None,
+    tolerance: float | None = None,
 ) -> pd.DataFrame:
     """Each fact's knowledge neurons, best first and at most `k`. A fact may have none.
 
@@ -50,7 +51,7 @@ def knowledge_neurons(
     check_choice("attribution", attribution, THRESHOLDS)
     threshold = THRESHOLDS[attribution] if threshold is None else threshold
     _check(k, threshold, share, min_prompts, target)
-    request = Request("answer", steps=steps)
+    request = Request("answer", steps=steps, tolerance=tolerance)
     request.check(attribution)
     facts = list(dict.fromkeys(as_facts(facts)))
     prompts = encode(model, facts)

@@ -1,0 +1,24 @@
+"""Direct logit attribution."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from ffnmem.attribution.gradient import gradient
+from ffnmem.attribution.scores import Request, Scores
+from ffnmem.model.engine import Batch
+from ffnmem.model.prompts import Prompt
+from ffnmem.model.relevance import direct_paths
+
+
+def direct(batch: Batch[Prompt], request: Request) -> list[Scores]:
+    """a · v · the answer's unembedding: what the neuron adds to the answer's logits by the residual stream.
+
+    The value v passes every norm on its way, each at the scale that it has on this prompt.
+    """
+    with direct_paths(batch.model):
+        return gradient(batch, request, _margin)
+
+
+def _margin(prompt: Prompt, log_probs: Float[Tensor, "answer vocabulary"]) -> Tensor:
+    """This favours the answer's logits and no others, even where the answer is certain."""
+    return log_probs[range(len(prompt.targets)), list(prompt.targets)].sum() - log_probs.mean(1).sum()

@@ -1,0 +1,16 @@
+"""Relevance patching (Rezaei Jafari et al. 2025)."""
+
+from ffnmem.attribution.gradient import gradient
+from ffnmem.attribution.scores import Request, Scores
+from ffnmem.model.engine import Batch
+from ffnmem.model.prompts import Prompt
+from ffnmem.model.relevance import relevance_rules
+
+
+def relp(batch: Batch[Prompt], request: Request) -> list[Scores]:
+    """a · ∂ log p / ∂a, in nats, with another backward pass.
+
+    Each norm's scale and each nonlinearity's gain f(x)/x are constants in it, and each side of a gate gets half.
+    """
+    with relevance_rules(batch.model):
+        return gradient(batch, request)

@@ -1,0 +1,167 @@
+"""`edit`: compute the change of weights that gives facts new answers."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+from ffnmem.editing.layers import Plan, default_layers, write_layers
+from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, own_prompt
+from ffnmem.editing.moments import Ordinary
+from ffnmem.editing.values import Located, optimise_values, swap_embeddings
+from ffnmem.editing.weights import Edit, Update, by_layer, updated
+from ffnmem.errors import check_choice, check_count
+from ffnmem.facts.corpus import Corpus
+from ffnmem.facts.rewrite import Rewrite
+from ffnmem.model.engine import run
+from ffnmem.model.model import Model
+from ffnmem.model.neurons import Neurons, pairs_by_fact
+from ffnmem.model.variants import Variant
+
+logger = logging.getLogger("ffnmem")
+
+_DEFAULTS: dict[str, dict[str, float]] = {
+    "rome": {"prefixes": 20, "steps": 20, "clamp": 3.0, "caution": 0.0},
+    "memit": {"prefixes": 5, "steps": 20, "clamp": 5.0, "caution": 1.0},
+    "neurons": {"prefixes": 2, "steps": 20, "clamp": 5.0, "k": 20},
+    "swap": {"k": 20},
+}
+
+
+def edit(
+    model: Model,
+    rewrites: Rewrites,
+    *,
+    method: str = "rome",
+    layers: int | Iterable[int] | None = None,
+    corpus: Corpus | None = None,
+    seed: int = 0,
+    neurons: Neurons | None = None,
+    corpus_tokens: int | None = None,
+    **settings: float,
+) -> Edit:
+    """One `Edit` that gives all the facts their new answers. The model is left as it was.
+
+    `"rome"` writes to one layer, with rank one for each subject, and `"memit"` spreads many facts over several.
+    `"neurons"` optimises only the values of `neurons`, by default the `k` that `locate` finds for each fact,
+    and `"swap"` is Dai et al.'s baseline for it. `layers` says where to write, or which neurons to keep.
+
+    The edit avoids the directions that the first `corpus_tokens` tokens of `corpus` use. With no corpus a
+    causal model samples its own. Only a fact's first usable prompt is learnt from.
+
+    `settings` override the method's own: the count of `prefixes` and of `steps`; `clamp`, the longest shift in
+    multiples of the FFN's output; `caution`, the second moment's weight per neuron of a layer; and `k`.
+    """
+    options = Options(method, layers, corpus, seed, neurons, corpus_tokens, settings)
+    made = next(edits(model, [as_rewrites(rewrites)], options))
+    if made.failed:
+        logger.warning(
+            f"The edit didn't take for {len(made.failed)} of its facts, such as {made.failed[0]!r}: the new "
+            "answer is not the top one. See edit.failed, and try a larger clamp=, more steps= or other layers=."
+        )
+    return made
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `edit`."""
+
+    method: str
+    layers: int | Iterable[int] | None
+    corpus: Corpus | None
+    seed: int
+    neurons: Neurons | None
+    corpus_tokens: int | None
+    settings: dict[str, float]
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, _DEFAULTS)
+        check_count("seed", self.seed, minimum=0)
+        for name, value in self.settings.items():
+            check_choice(f"setting of method={self.method!r},", name, _DEFAULTS[self.method])
+            if isinstance(_DEFAULTS[self.method][name], int):
+                check_count(name, value)
+            elif not isinstance(value, Real) or not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
+        if self.neurons is not None and not self.by_neuron:
+            raise ValueError(
+                f'method={self.method!r} writes to whole layers. neurons= needs method="neurons".'
+            )
+
+    @property
+    def by_neuron(self) -> bool:
+        return "k" in _DEFAULTS[self.method]
+
+    def __getitem__(self, name: str) -> float:
+        return self.settings.get(name, _DEFAULTS[self.method][name])
+
+
+def edits(model: Model, groups: Sequence[Sequence[Rewrite]], options: Options) -> Iterator[Edit]:
+    """An edit of the unedited model for each group of rewrites."""
+    layers = _layers(model, options)
+    # Encoding first refuses a bad rewrite before the slow work.
+    prompts = [[own_prompt(model, rewrite.new_fact) for rewrite in group] for group in groups]
+    if not options.by_neuron:
+        for prompt in (prompt for own in prompts for prompt in own):
+            if not prompt.subject:
+                raise ValueError(
+                    f"method={options.method!r} writes at the subject, and {prompt.text!r} "
+                    f"{'has none. Give it subject=' if prompt.fact.subject is None else 'lacks its own'}."
+                )
+    weights_hash = model.weights_hash()
+    for group, own, updates in zip(groups, prompts, _updates(model, groups, layers, options), strict=True):
+        with updated(model, updates):
+            outcomes = run(model, [Variant(prompt) for prompt in own], ranks=True)
+        failed = tuple(str(r.fact.id) for r, o in zip(group, outcomes, strict=True) if o.rank > 1)
+        yield Edit(options.method, model.name, weights_hash, updates, failed)
+
+
+def _updates(
+    model: Model, groups: Sequence[Sequence[Rewrite]], layers: list[int], options: Options
+) -> Iterable[dict[int, Update]]:
+    if options.method == "swap":
+        located = _located(model, groups, layers, options)
+        return (swap_embeddings(model, group, located) for group in groups)
+    ordinary = Ordinary(model, options.corpus, options.corpus_tokens)
+    taught = [
+        lessons(ordinary, group, prefixes=int(options["prefixes"]), seed=options.seed) for group in groups
+    ]
+    clamp, steps = options["clamp"], int(options["steps"])
+    if options.by_neuron:
+        located = _located(model, groups, layers, options)
+        return (optimise_values(ordinary, own, located, clamp=clamp, steps=steps) for own in taught)
+    return write_layers(ordinary, taught, Plan(layers, clamp, options["caution"], steps))
+
+
+def _layers(model: Model, options: Options) -> list[int]:
+    if options.layers is None:
+        every = list(range(model.n_layers))
+        return every if options.by_neuron else default_layers(model, several=options.method == "memit")
+    given = list(options.layers) if isinstance(options.layers, Iterable) else [options.layers]
+    if not given or not all(isinstance(layer, Integral) and not isinstance(layer, bool) for layer in given):
+        raise ValueError(f"layers must be a layer's number or a list of some, not {options.layers!r}.")
+    layers = list(by_layer(model, [(layer, 0) for layer in given]))
+    if options.method == "rome" and len(layers) > 1:
+        raise ValueError(f'method="rome" writes to one layer, not to {layers}. For several, use "memit".')
+    return layers
+
+
+def _located(
+    model: Model, groups: Sequence[Sequence[Rewrite]], layers: list[int], options: Options
+) -> Located:
+    """Each fact's neurons in the layers. They are located from its edited wording alone."""
+    facts = list(dict.fromkeys(rewrite.fact for group in groups for rewrite in group))
+    neurons = options.neurons
+    if neurons is None:
+        from ffnmem.evidence.locating import locate
+
+        own = [(fact.prompt, *fact.paraphrases)[own_prompt(model, fact).wording] for fact in facts]
+        bare = [replace(f, prompt=p, paraphrases=(), id=str(f.id)) for f, p in zip(facts, own, strict=True)]
+        neurons = locate(model, bare, k=int(options["k"]), seed=options.seed)
+    located = {}
+    for name, pairs in pairs_by_fact(model, facts, neurons).items():
+        located[name] = pairs[[layer in layers for layer in pairs[:, 0]]]
+        if not len(located[name]):
+            raise ValueError(f"None of the neurons of {name!r} lies in the layers {layers}.")
+    return located

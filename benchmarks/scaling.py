@@ -1,7 +1,8 @@
 """How `score` grows from 1,000 to 10,000 facts, called directly and through `Run`.
 
-python benchmarks/scaling.py [--model NAME] [--sizes 1000 10000] [--repeats 1]
+python benchmarks/scaling.py [--model NAME] [--sizes 1000 10000] [--work 10000]
 
+Each size is repeated until about `--work` facts are done, and the median time counts.
 Memory is the peak resident size during the call, beyond that of the loaded model.
 """
 
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
+from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -53,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1000, 10000])
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--work", type=int, default=10000)
     options = parser.parse_args()
     model = ffnmem.load_model(options.model)
     through_run(model, distinct_facts(50))
@@ -61,13 +63,15 @@ def main() -> None:
     for size in options.sizes:
         facts = distinct_facts(size)
         ways = {"Run": partial(through_run, model, facts), "direct": partial(ffnmem.score, model, facts)}
-        trials = [{name: measured(work) for name, work in ways.items()} for _ in range(options.repeats)]
+        trials = [
+            {name: measured(work) for name, work in ways.items()} for _ in range(max(options.work // size, 1))
+        ]
         pd.testing.assert_frame_equal(
             trials[0]["Run"][0][["prompt", "logprob"]],
             trials[0]["direct"][0][["prompt", "logprob"]],
             atol=1e-3,
         )
-        seconds = {name: min(trial[name][1] for trial in trials) for name in ways}
+        seconds = {name: median(trial[name][1] for trial in trials) for name in ways}
         for name in ways:
             extra = max(trial[name][2] for trial in trials) - loaded
             print(f"{size:,} facts, {name}: {seconds[name]:.2f} s, {extra / 1e6:.0f} MB", flush=True)

@@ -72,7 +72,9 @@ class Pace:
         if heavy > light:
             fixed = light_seconds - light * max(heavy_seconds - light_seconds, 0) / (heavy - light)
         target = max(SECONDS, min(fixed / OVERHEAD, LONGEST_SECONDS), 3 * fixed)
-        self.budget = weight * min(GROWTH, max(target / max(seconds, 1e-9), 0 if heavy > light else 2))
+        factor = max(target / max(seconds, 1e-9), 0 if heavy > light else 2)
+        # One quick item says little about the others, but a dozen say a lot.
+        self.budget = weight * min(factor, GROWTH * weight)
 
 
 @dataclass(frozen=True)

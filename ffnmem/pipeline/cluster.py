@@ -1,5 +1,6 @@
 """Chunks on dask.distributed. Workers send their results back, so they need no shared disk."""
 
+import atexit
 import logging
 import os
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import cloudpickle
@@ -39,6 +41,8 @@ class Cluster:
         self._shipped: set[str] = set()
         self._open = ExitStack()
         self.width = workers or 1
+        # The collector may run on dask's event loop, which closing has to wait for.
+        weakref.finalize(self, Thread(target=self._open.close, daemon=False).start).atexit = False
 
     def compute(self, job: Job, model: Any, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, Outcome]]:
         waiting = list(islice(chunks, 1))
@@ -105,7 +109,7 @@ class Cluster:
             except OSError as error:
                 raise ValueError(f"Can't reach a dask scheduler at {address}.") from error
             # Registered last, so that at exit it runs before dask's own clean-up.
-            weakref.finalize(self, self._open.close)
+            atexit.register(self._open.close)
             if self._scheduler and not self._client.nthreads():
                 log.warning("Waiting for a worker to join the scheduler at %s.", address)
         return self._client

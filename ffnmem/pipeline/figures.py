@@ -16,6 +16,7 @@ from matplotlib.text import Text
 from ffnmem import plot
 from ffnmem.pipeline import manifest, store, tables
 from ffnmem.pipeline.digest import digest
+from ffnmem.plot.theme import add_chinese
 
 DPI = 170
 FIRST_CJK = "\u2e80"
@@ -30,6 +31,7 @@ def save(folder: Path, name: str, drawn: Axes | Figure) -> None:
     if not isinstance(drawn, Axes | Figure):
         raise ValueError(f"Expected a matplotlib Figure or Axes, not {type(drawn).__name__}.")
     figure: Any = drawn.get_figure(root=True)
+    add_chinese(figure)
     try:
         _write(figure, figure_path(folder, name), dpi=DPI)
         # Publishers want TrueType (42), but the Chinese font has PostScript outlines, which need Type 3.

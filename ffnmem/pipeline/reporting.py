@@ -190,7 +190,7 @@ def _font_face(page: str) -> str:
         subsetter.subset(font)
         subset.save_font(font, buffer, options)
     source = f"data:font/woff;base64,{_base64(buffer.getvalue())}"
-    return f"@font-face {{ font-family: Embedded; src: url({source}) }}"
+    return f"@font-face {{ font-family: Embedded; unicode-range: U+2E80-FFEF; src: url({source}) }}"
 
 
 def _base64(content: bytes) -> str:

@@ -27,6 +27,7 @@ class Order:
     """A pickled job, and the model and version that it must be computed with."""
 
     job: bytes
+    name: str
     fingerprint: str
     recipe: dict[str, Any]
     version: str
@@ -36,7 +37,7 @@ class Order:
         recipe = model.recipe | {"dtype": str(model.dtype), "device": "cpu" if on_cpu else None}
         if not Path(recipe["source"] or "").is_dir():
             recipe["revision"] = model.revision
-        return cls(job, model.fingerprint(), recipe, ffnmem.__version__)
+        return cls(job, model.name, model.fingerprint(), recipe, ffnmem.__version__)
 
 
 class Checkpoint(WorkerPlugin):
@@ -85,4 +86,5 @@ def _load(order: Order) -> Any:
         raise ModelMissing(
             "A worker's copy of the model differs. Install the same packages on every machine."
         )
+    model.name = order.name
     return model

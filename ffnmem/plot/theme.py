@@ -89,6 +89,14 @@ def axes(ax: Axes | None, *, size: tuple[float, float] | None = None) -> Axes:
     return plt.subplots(figsize=size)[1] if ax is None else ax
 
 
+def add_chinese(figure: Figure) -> None:
+    """Let a figure that was drawn outside the theme fall back on the theme's fonts."""
+    _register_fonts()
+    for text in figure.findobj(Text):
+        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *FONTS])))
+        text.set_language(text.get_language() or LANGUAGE)
+
+
 @cache
 def _register_fonts() -> None:
     fontManager.addfont(str(FONT_PATH))

@@ -80,6 +80,15 @@ def test_figures_are_png_and_vector_pdf(made):
     assert b"/Subtype /Image" not in content
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_users_own_figure_gets_chinese_too(tmp_path):
+    for name in ("巴黎", "柏林"):
+        ax = plt.subplots(figsize=(1, 1))[1]
+        ax.bar([name], [1])
+        Run(tmp_path).figure(name, ax)
+    assert (tmp_path / "figures/巴黎.png").read_bytes() != (tmp_path / "figures/柏林.png").read_bytes()
+
+
 @pytest.mark.parametrize("table", ["texts", TABLE], ids=["name", "table"])
 def test_the_packages_figures_are_redrawn(tmp_path, monkeypatch, table):
     monkeypatch.setattr(plot, "__dir__", lambda: ["bars"])

@@ -21,4 +21,4 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 reports: .venv/installed
-	for study in analyses/[a-z]*.py; do $(BIN)/python $$study || exit 1; done
+	for study in analyses/[a-z]*.py; do $(BIN)/python $$study --fresh || exit 1; done

@@ -1,5 +1,6 @@
 """Faster kernels for a model's modules, in place only while the engine runs."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +18,9 @@ Forward = Callable[..., Any]
 
 # torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# oneDNN keeps a kernel and its scratch memory for each of its last 1,024 shapes, and batches seldom repeat.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "32")
 
 
 def _dense(weight: Tensor) -> bool:

@@ -40,7 +40,9 @@ def zero_each(
     logprobs = []
     with progress("Zeroing each neuron", sum(sizes)) as advance:
         while some := list(islice(variants, _VARIANTS_AT_A_TIME)):
-            logprobs.append(torch.tensor([outcome.logprob for outcome in batch.run(some)], dtype=torch.float64))
+            logprobs.append(
+                torch.tensor([outcome.logprob for outcome in batch.run(some)], dtype=torch.float64)
+            )
             advance(len(some))
     return [
         torch.full(mask.shape, torch.nan, device=mask.device).masked_scatter_(

@@ -35,7 +35,7 @@ def integrated_gradients(batch: Batch[Prompt], request: Request) -> list[Scores]
     if request.steps is None:
         integrals = _adaptive(batch, request, clean)
     else:
-        integrals = _left_sums(batch, request, request.steps)
+        integrals = list(_left_sums(batch, request, request.steps))
     scores = []
     for outcome, (integral, at_zero) in zip(clean, integrals, strict=True):
         gap = outcome.prob - at_zero - integral.sum((1, 2))
@@ -94,6 +94,8 @@ def _points(batch: Batch[Prompt], request: Request, steps: Sequence[Step]) -> It
             yield _point(request, scale, outcome, outcome.values[0] * outcome.gradients[0])
 
 
-def _point(request: Request, scale: float, outcome: Outcome, slopes: Float[Tensor, "position neuron"]) -> Point:
+def _point(
+    request: Request, scale: float, outcome: Outcome, slopes: Float[Tensor, "position neuron"]
+) -> Point:
     """In float64, because a long answer's probability can be too small for float32."""
     return Point(scale, outcome.prob, outcome.prob * request.pooled(slopes).cpu().double().numpy())

@@ -15,7 +15,7 @@ _STATES_AT_A_TIME = 150
 
 
 def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
-    """log p(answer | h + a·v) − log p(answer | h), in nats, where the head reads h, the FFN's input stream."""
+    """log p(answer | h + a·v) − log p(answer | h), in nats, where h is the stream before the FFN."""
     model, scores = batch.model, []
     sites = (read_site(batch, "answer", site) for site in ("neurons", "middle", "ffn"))
     with model.network.running():

@@ -1,23 +1,23 @@
 """Adaptive integration of p's gradient along each layer's path, checked against the change in p itself."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 from jaxtyping import Float
 from numpy import ndarray
-from numpy.linalg import norm
+from numpy.typing import ArrayLike
 
-LOOSEST = 0.015
-_LEFT_SUM_SHARE = 0.6
-NARROWEST_PANEL = 2**-9
-MOST_PANELS_A_LAYER = 32
+_LEFT_SUM_SHARE, _LOOSEST = 0.6, 0.015
+_NARROWEST_PANEL, _MOST_PANELS_A_LAYER = 2**-16, 32
 # Measured on BERT and GPT-2: a rule's error as a share of its distance from the rule of one point fewer.
 _TRAPEZOID_SHARE, _SIMPSON_SHARE = 0.25, 0.1
 # A gap is a sum over all neurons, so it overstates the length of the error.
 _GAP_SHARE = 0.4
+# A panel this many times over the allowed error will need two rounds, and a round costs a pass.
+_FAR = 5
 
 # Each layer's scores, and the probability with that layer zeroed.
 Integral = tuple[Float[ndarray, "layer place neuron"], Float[ndarray, " layer"]]
@@ -45,11 +45,15 @@ class Panel:
     def width(self) -> float:
         return self.points[-1].scale - self.points[0].scale
 
-    def midpoints(self) -> list[float]:
-        return [(a.scale + b.scale) / 2 for a, b in pairwise(self.points)]
+    def wanted(self, allowed: float) -> list[float]:
+        """The points that halve its steps or, if it is far from good enough, quarter them."""
+        far = self.error > _FAR * allowed
+        shares = (0.25, 0.5, 0.75) if far else (0.5,)
+        return [a.scale + share * (b.scale - a.scale) for a, b in pairwise(self.points) for share in shares]
 
-    def refined(self, middles: Iterator[Point], noise: float) -> list["Panel"]:
-        return [_panel(self.layer, (a, next(middles), b), noise) for a, b in pairwise(self.points)]
+    def refined(self, more: Sequence[Point], noise: float) -> list["Panel"]:
+        points = sorted([*self.points, *more], key=lambda point: point.scale)
+        return [_panel(self.layer, points[i : i + 3], noise) for i in range(0, len(points) - 1, 2)]
 
 
 def _panel(layer: int, points: Sequence[Point], noise: float) -> Panel:
@@ -62,15 +66,15 @@ def _panel(layer: int, points: Sequence[Point], noise: float) -> Panel:
     width = last.scale - first.scale
     integral = width / 2 * (first.slopes + last.slopes)
     if len(points) == 2:
-        sums, distance = [integral.sum()], _TRAPEZOID_SHARE * norm(integral - width * last.slopes)
+        sums, distance = [integral.sum()], _TRAPEZOID_SHARE * _length(integral - width * last.slopes)
     else:
         correction = 2 / 3 * (width * points[1].slopes - integral)
         integral = integral + correction
         tilt = width / 8 * (last.slopes - first.slopes).sum()
         sums = [integral.sum() / 2 - tilt, integral.sum() / 2 + tilt]
         # Where the parabola is far from the line, the path is rough and the parabola may be no better.
-        roughness = norm(correction) / max(norm(integral), norm(correction), np.finfo(float).tiny)
-        distance = max(_SIMPSON_SHARE, roughness) * norm(correction)
+        size = _length(correction)
+        distance = size and size * max(_SIMPSON_SHARE, size / max(_length(integral), size))
     gap = np.abs(np.diff([point.prob for point in points]) - sums).max()
     gap -= noise * max(point.prob for point in points)
     return Panel(layer, points, integral, float(max(_GAP_SHARE * gap, distance)))
@@ -86,16 +90,23 @@ def integrate(
     """
     starts = yield [(layer, 0.0) for layer in range(len(ends))]
     panels = [_panel(layer, pair, noise) for layer, pair in enumerate(zip(starts, ends, strict=True))]
-    left_sum_error = norm([norm(end.slopes - start.slopes) for start, end in zip(starts, ends, strict=True)]) / 40
+    left_sum_error = _length([one.points[1].slopes - one.points[0].slopes for one in panels]) / (2 * 20)
     while True:
-        length = norm(_by_layer(panels))
-        allowed = min(LOOSEST * length, _LEFT_SUM_SHARE * left_sum_error) if tolerance is None else tolerance * length
+        length = _length(_by_layer(panels))
+        allowed = min(_LOOSEST * length, _LEFT_SUM_SHARE * left_sum_error)
+        allowed = allowed if tolerance is None else tolerance * length
         rough = _worst(panels, allowed, len(ends))
         if not rough:
             return _by_layer(panels), np.array([start.prob for start in starts])
-        middles = iter((yield [(one.layer, scale) for one in rough for scale in one.midpoints()]))
-        panels = [one for one in panels if one not in rough]
-        panels += [part for one in rough for part in one.refined(middles, noise)]
+        wanted = {one: one.wanted(allowed) for one in rough}
+        found = iter((yield [(one.layer, scale) for one, scales in wanted.items() for scale in scales]))
+        panels = [one for one in panels if one not in wanted]
+        for one, scales in wanted.items():
+            panels += one.refined(list(islice(found, len(scales))), noise)
+
+
+def _length(scores: ArrayLike) -> float:
+    return float(np.sqrt(np.square(scores).sum()))
 
 
 def _by_layer(panels: Sequence[Panel]) -> Float[ndarray, "layer place neuron"]:
@@ -108,7 +119,7 @@ def _by_layer(panels: Sequence[Panel]) -> Float[ndarray, "layer place neuron"]:
 def _worst(panels: Sequence[Panel], allowed: float, n_layers: int) -> list[Panel]:
     """The panels to refine so that the others' errors are within `allowed`. Late layers cost least."""
     counts = Counter(one.layer for one in panels)
-    open_ = [p for p in panels if p.width > NARROWEST_PANEL and counts[p.layer] < MOST_PANELS_A_LAYER]
-    open_.sort(key=lambda p: p.error**2 / (len(p.midpoints()) * (n_layers - p.layer + 1)))
+    open_ = [p for p in panels if p.width > _NARROWEST_PANEL and counts[p.layer] < _MOST_PANELS_A_LAYER]
+    open_.sort(key=lambda p: p.error**2 / ((len(p.points) - 1) * (n_layers - p.layer + 1)))
     within = np.cumsum([p.error**2 for p in open_]) <= allowed**2
     return open_[within.sum() :]

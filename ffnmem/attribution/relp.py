@@ -10,7 +10,7 @@ from ffnmem.model.relevance import relevance_rules
 def relp(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """a · ∂ log p / ∂a, in nats, with another backward pass.
 
-    Each norm's scale and each nonlinearity's gain f(x)/x are constants in it, and each side of a gate gets half.
+    It holds each norm's scale and each nonlinearity's gain f(x)/x, and gives each side of a gate half.
     """
     with relevance_rules(batch.model):
         return gradient(batch, request)

@@ -18,7 +18,7 @@ from ffnmem.model.network import Site
 
 @contextmanager
 def relevance_rules(model: Model) -> Iterator[None]:
-    """Hold each norm's scale and each nonlinearity's gain, and give half the gradient to each side of a gate."""
+    """Hold each norm's scale and each nonlinearity's gain, and give each side of a gate half."""
     network = model.network
     sides: tuple[Site, ...] = ("gate", "up") if network.gated else ("up",)
     inputs: dict[Site, Tensor] = {}
@@ -85,7 +85,9 @@ def _held_norms(model: Model) -> Iterator[None]:
 class _HeldGelu(TorchFunctionMode):
     """RoBERTa's head calls GELU as a function, so there is no module to hook."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **kwargs or {})
         return _linear_in(result, args[0]) if func is F.gelu else result
 

@@ -6,15 +6,15 @@ ROME is the case of one layer and no caution.
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.editing.lessons import Lesson
+from ffnmem.editing.lookalikes import lookalikes
 from ffnmem.editing.moments import Ordinary
-from ffnmem.editing.solving import site_means, solve
+from ffnmem.editing.solving import mean_states, solve
 from ffnmem.editing.targets import find_shifts
 from ffnmem.editing.weights import Update, updated
 from ffnmem.model.engine import run
@@ -27,60 +27,68 @@ _MOST_LAYERS = 5
 
 @dataclass(frozen=True)
 class Plan:
-    """`clamp` bounds a shift, in multiples of the FFN's output. `caution` is λ per neuron of a layer."""
+    """Where to write, and the settings that `edit` describes."""
 
     layers: Sequence[int]
     clamp: float
     caution: float
     steps: int
+    lookalikes: int
 
 
 def default_layers(model: Model, *, several: bool) -> list[int]:
-    """The layer a third of the way up and, for `several`, those from a fifth of the way up to it."""
-    top = model.n_layers // 3
-    bottom = max(min(round(model.n_layers / 5), top - 1), top - _MOST_LAYERS + 1, 0)
+    """The layer a third of the way up and, for `several`, the upper 40% of those up to it.
+
+    A masked model gets a sixth: further up, its context has mixed the keys of different subjects.
+    """
+    top = model.n_layers // (6 if model.masked else 3)
+    bottom = max(min(round(0.6 * top), top - 1), top - _MOST_LAYERS + 1, 0)
     return list(range(bottom if several else top, top + 1))
 
 
 def write_layers(
     ordinary: Ordinary, groups: Sequence[Sequence[Lesson]], plan: Plan
 ) -> Iterator[dict[int, Update]]:
-    """Each group's updates. From the lowest layer up, each layer takes its share of what is still missing.
-
-    The targets of all the groups are found together, which is quicker than one by one.
-    """
+    """Each group's updates. The targets of all the groups are found together, which is quicker."""
     model, layers = ordinary.model, plan.layers
-    roots = ordinary.roots(layers)
-    find = partial(find_shifts, model, clamp=plan.clamp, steps=plan.steps)
     # Where a norm follows the FFN, one layer's shift says little about another's, so each finds its own.
     carries = len(layers) > 1 and _adds_to_stream(model, groups[0][0].prompts[0], layers[-1])
-    found = iter(find([lesson for group in groups for lesson in group], layers[-1 if carries else 0]))
-
+    every = [lesson for group in groups for lesson in group]
+    found = iter(find_shifts(model, every, layers[-1 if carries else 0], clamp=plan.clamp, steps=plan.steps))
     for lessons in groups:
-        missing = torch.cat([next(found) for _ in lessons])
-        goal = site_means(model, lessons, "residual", layers[-1]) + missing if carries else None
-        updates: dict[int, Update] = {}
-        with ExitStack() as stack:
-            for done, (layer, root) in enumerate(zip(layers, roots, strict=True)):
-                if done:
-                    stack.enter_context(updated(model, {layers[done - 1]: updates[layers[done - 1]]}))
-                    missing = (
-                        _missing(model, lessons, goal, layers[-1])
-                        if carries
-                        else torch.cat(find(lessons, layer))
-                    )
-                keys = site_means(model, lessons, "neurons", layer)
-                directions = solve(keys, root, plan.caution * model.n_neurons)
-                updates[layer] = Update(
-                    torch.arange(model.n_neurons), directions, missing / (len(layers) - done)
-                )
-        yield updates
+        yield _spread(ordinary, lessons, torch.cat([next(found) for _ in lessons]), plan, carries)
 
 
-def _missing(
-    model: Model, lessons: Sequence[Lesson], goal: Tensor, layer: int
-) -> Float[Tensor, "site model"]:
-    return goal - site_means(model, lessons, "residual", layer)
+def _spread(
+    ordinary: Ordinary,
+    lessons: Sequence[Lesson],
+    missing: Float[Tensor, "site model"],
+    plan: Plan,
+    carries: bool,
+) -> dict[int, Update]:
+    """From the lowest layer up, each layer takes an equal share of the shift that is still missing."""
+    model, layers = ordinary.model, plan.layers
+    sites = [site for lesson in lessons for site in lesson.sites]
+    # A layer can't keep more keys apart than it has neurons.
+    each = min(plan.lookalikes, model.n_neurons // (2 * len(sites)))
+    others = [[prompt] for site in sites for prompt in lookalikes(model, site, each)]
+    if carries:
+        goal = mean_states(model, sites, "residual", layers[-1]) + missing
+    updates: dict[int, Update] = {}
+    with ExitStack() as stack:
+        for done, (layer, root) in enumerate(zip(layers, ordinary.roots(layers), strict=True)):
+            if done and carries:
+                missing = goal - mean_states(model, sites, "residual", layers[-1])
+            elif done:
+                missing = torch.cat(find_shifts(model, lessons, layer, clamp=plan.clamp, steps=plan.steps))
+            keys, spared = mean_states(model, sites + others, "neurons", layer).split(
+                [len(sites), len(others)]
+            )
+            directions = solve(keys, root, caution=plan.caution, spared=spared)
+            updates[layer] = Update(torch.arange(model.n_neurons), directions, missing / (len(layers) - done))
+            if layer != layers[-1]:
+                stack.enter_context(updated(model, {layer: updates[layer]}))
+    return updates
 
 
 def _adds_to_stream(model: Model, prompt: Passage, layer: int) -> bool:

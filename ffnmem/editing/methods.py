@@ -22,8 +22,8 @@ from ffnmem.model.variants import Variant
 logger = logging.getLogger("ffnmem")
 
 _DEFAULTS: dict[str, dict[str, float]] = {
-    "rome": {"prefixes": 20, "steps": 20, "clamp": 3.0, "caution": 0.0},
-    "memit": {"prefixes": 5, "steps": 20, "clamp": 5.0, "caution": 1.0},
+    "rome": {"prefixes": 20, "steps": 20, "clamp": 3.0, "caution": 0.0, "lookalikes": 20},
+    "memit": {"prefixes": 5, "steps": 20, "clamp": 5.0, "caution": 0.5, "lookalikes": 20},
     "neurons": {"prefixes": 2, "steps": 20, "clamp": 5.0, "k": 20},
     "swap": {"k": 20},
 }
@@ -81,7 +81,7 @@ class Options:
         for name, value in self.settings.items():
             check_choice(f"setting of method={self.method!r},", name, _DEFAULTS[self.method])
             if isinstance(_DEFAULTS[self.method][name], int):
-                check_count(name, value)
+                check_count(name, value, minimum=int(name != "lookalikes"))
             elif not isinstance(value, Real) or not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
         if self.neurons is not None and not self.by_neuron:
@@ -131,7 +131,9 @@ def _updates(
     if options.by_neuron:
         located = _located(model, groups, layers, options)
         return (optimise_values(ordinary, own, located, clamp=clamp, steps=steps) for own in taught)
-    return write_layers(ordinary, taught, Plan(layers, clamp, options["caution"], steps))
+    return write_layers(
+        ordinary, taught, Plan(layers, clamp, options["caution"], steps, int(options["lookalikes"]))
+    )
 
 
 def _layers(model: Model, options: Options) -> list[int]:

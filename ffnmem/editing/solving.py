@@ -7,19 +7,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.editing.lessons import Lesson, write_at
+from ffnmem.editing.lessons import write_at
 from ffnmem.model.engine import scan
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.prompts import Passage
+from ffnmem.model.prompts import Passage, Prompt
 
 # Keeps the system solvable when two keys are equal, and is too small to matter otherwise.
 _JITTER = 1e-4
+# A spared key keeps about this share of what would reach it. None at all would cost too much elsewhere.
+_SLACK = 0.05
 
 
-def site_means(model: Model, lessons: Sequence[Lesson], site: Site, layer: int) -> Float[Tensor, "site unit"]:
-    """The mean state over each site's prompts, where the edit writes. For `"neurons"` it is the site's key."""
-    groups = [group for lesson in lessons for group in lesson.sites]
+def mean_states(
+    model: Model, groups: Sequence[Sequence[Prompt]], site: Site, layer: int
+) -> Float[Tensor, "group unit"]:
+    """Each group's mean state where an edit writes. For `"neurons"` it is the group's key."""
     places: dict[Passage, tuple[int, int]] = {}
     for row, group in enumerate(groups):
         for prompt in group:
@@ -36,15 +39,30 @@ def site_means(model: Model, lessons: Sequence[Lesson], site: Site, layer: int) 
 
 
 def solve(
-    keys: Float[Tensor, "key neuron"], root: Float[Tensor, "neuron neuron"], caution: float = 0.0
+    keys: Float[Tensor, "key neuron"],
+    root: Float[Tensor, "neuron neuron"],
+    *,
+    caution: float = 0.0,
+    spared: Float[Tensor, "spared neuron"] | None = None,
 ) -> Float[Tensor, "neuron key"]:
-    """U = C⁻¹Kᵀ (K C⁻¹Kᵀ + λI)⁻¹, for keys K, second moment C = root · rootᵀ and λ = `caution`.
+    """U = C⁻¹Kᵀ (K C⁻¹Kᵀ + Λ)⁻¹, for keys K and second moment C = root · rootᵀ.
 
-    Adding U R to the values minimises |K U R − R|² + λ E|k U R|² over ordinary activations k, for any
-    targets R. With λ = 0 each key gets its target exactly, as in ROME; with λ > 0 it is MEMIT's update.
+    For any targets R, adding U R to the values minimises Σᵢ |kᵢ U R − rᵢ|²/λᵢ + E|k U R|², the mean being
+    over ordinary activations k. As λ → 0 each key gets its target exactly, as in ROME; one λ > 0 gives MEMIT.
+    Here λᵢ = `caution` × kᵢ C⁻¹kᵢᵀ, so that in any model a lone key gets 1/(1 + caution) of its target.
+    `spared` keys count as part of C, with a great weight.
     """
-    whitened = torch.linalg.solve_triangular(root, keys.T, upper=False).double()
-    gram = whitened.T @ whitened
-    gram += torch.diag(caution + _JITTER * gram.diagonal().clamp(min=1e-12))
-    mixed = torch.linalg.solve(gram, whitened.T).T.float()
-    return torch.linalg.solve_triangular(root.T, mixed, upper=True)
+
+    def whiten(rows: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(root, rows.T, upper=False).double()
+
+    whitened = free = whiten(keys)
+    if spared is not None and len(spared):
+        kept = whiten(spared)
+        free = whitened - kept @ torch.linalg.solve(_ridged(kept.T @ kept, _SLACK), kept.T @ whitened)
+    mixed = torch.linalg.solve(_ridged(whitened.T @ free, caution + _JITTER), free.T).T
+    return torch.linalg.solve_triangular(root.T, mixed.float(), upper=True)
+
+
+def _ridged(gram: Float[Tensor, "key key"], share: float) -> Float[Tensor, "key key"]:
+    return gram + share * gram.diagonal().clamp(min=1e-12).diag()

@@ -1,0 +1,173 @@
+"""Replace an FFN's nonlinearity by its best linear fit, which leaves one matrix where there were two."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ffnmem.facts.corpus import Corpus, read_corpus
+from ffnmem.facts.fact import Facts
+from ffnmem.interventions.effects import effect_table
+from ffnmem.model.engine import run, scan
+from ffnmem.model.kernels import matrix
+from ffnmem.model.model import Model
+from ffnmem.model.network import Site
+from ffnmem.model.neurons import as_pairs
+from ffnmem.model.prompts import Excerpt, Prompt, encode, excerpts
+from ffnmem.model.reading import ordinary_positions, ordinary_text
+from ffnmem.model.variants import Outcome, Variant
+from ffnmem.splitting import splits
+
+Layers = int | Iterable[int] | None
+
+# Each input of the nonlinearity: the column of its slope, and the projection that makes it.
+_INPUTS: dict[Site, tuple[str, str]] = {"up": ("slope", "mlp.in"), "gate": ("gate_slope", "mlp.gate")}
+
+
+def linearize(
+    model: Model,
+    facts: Facts,
+    layers: Layers = None,
+    *,
+    corpus: Corpus | None = None,
+    fit: pd.DataFrame | None = None,
+) -> pd.DataFrame:
+    """Make the FFNs of `layers`, by default all, linear at every position, and measure the answer.
+
+    The lines are those of `fit`, a table from `fit_linear`, or else are fitted on `corpus`, which defaults to
+    the package's own text in the prompt's language.
+    """
+    if fit is not None and corpus is not None:
+        raise ValueError("Give corpus= to fit the lines or fit= to reuse them, not both.")
+    chosen = None if layers is None else _checked(model, layers)
+    prompts = encode(model, facts)
+    by_text: dict[tuple[str, ...], list[Prompt]] = defaultdict(list)
+    for prompt in prompts:
+        by_text[tuple(ordinary_text(prompt)) if fit is None and corpus is None else ()].append(prompt)
+    after: dict[Prompt, Outcome] = {}
+    for texts, own in by_text.items():
+        lines = fit_linear(model, texts or corpus, layers=chosen) if fit is None else fit
+        with linearized(model, lines, chosen):
+            after.update(zip(own, run(model, [Variant(p) for p in own], ranks=True), strict=True))
+    before = run(model, [Variant(prompt) for prompt in prompts], ranks=True)
+    return effect_table(model, prompts, before, [after[prompt] for prompt in prompts])
+
+
+@splits(whole=True)
+def fit_linear(model: Model, corpus: Corpus | None = None, *, layers: Layers = None) -> pd.DataFrame:
+    """Each neuron's least-squares line on a corpus: activation ≈ `slope` · expansion + `intercept`.
+
+    A gated FFN adds `gate_slope` · gate. `r2` is the share of the activation's variance explained.
+    """
+    chosen, sites = _checked(model, layers), _sites(model)
+    size = len(sites) + 2
+    moments = {layer: torch.zeros(size, size, model.n_neurons, dtype=torch.float64) for layer in chosen}
+
+    def add(rows: Sequence[Excerpt], layer: int, activations: Tensor) -> None:
+        kept = torch.zeros(activations.shape[:2], dtype=torch.bool)
+        for row, excerpt in enumerate(rows):
+            kept[row, ordinary_positions(model, excerpt)] = True
+        seen = [inputs[site].view_as(activations) for site in sites] + [activations]
+        terms = [x[kept.to(x.device)].float() for x in seen]
+        terms.insert(0, torch.ones_like(terms[0]))
+        for i, j in zip(*np.triu_indices(size), strict=True):
+            moments[layer][i, j] += (terms[i] * terms[j]).sum(0).cpu()
+
+    with _watching(model, chosen) as inputs:
+        scan(model, excerpts(model, read_corpus(corpus)), add, layers=chosen)
+    if moments[chosen[0]][0, 0, 0] < size:
+        raise ValueError("The corpus has too little text to fit a line on.")
+    return pd.concat([_solve(layer, sums, sites) for layer, sums in moments.items()], ignore_index=True)
+
+
+@contextmanager
+def linearized(model: Model, fit: pd.DataFrame, layers: Layers = None) -> Iterator[None]:
+    """Within the block, `layers` compute the lines of `fit`. By default those are all the layers it holds."""
+    lines = _lines(model, fit, layers)
+
+    def straighten(layer: int, activations: Tensor) -> Tensor:
+        *slopes, intercept = lines[layer]
+        terms = (slope * inputs[site] for slope, site in zip(slopes, _sites(model), strict=True))
+        return sum(terms, intercept).to(activations.dtype).view_as(activations)
+
+    with _watching(model, lines) as inputs, ExitStack() as stack:
+        for layer in lines:
+            stack.enter_context(model.network.hook("neurons", layer, partial(straighten, layer)))
+        yield
+
+
+def collapse(
+    model: Model, fit: pd.DataFrame, layer: int
+) -> tuple[Float[Tensor, "input output"], Float[Tensor, " output"]]:
+    """The one matrix W and bias b with which a linear FFN computes x · W + b."""
+    *slopes, intercept = _lines(model, fit, layer)[layer]
+    keys = torch.zeros(model.n_neurons, model.d_model, device=model.device)
+    for slope, site in zip(slopes, _sites(model), strict=True):
+        projection = model.network.projection(layer, _INPUTS[site][1])
+        keys += slope[:, None] * matrix(projection)
+        intercept = intercept + slope * _bias(projection)
+    values = model.values(layer).float()
+    return keys.T @ values, intercept @ values + _bias(model.network.projection(layer, "mlp.out"))
+
+
+def _solve(layer: int, sums: Float[Tensor, "term term neuron"], sites: list[Site]) -> pd.DataFrame:
+    """`sums` holds the upper triangle of the products of 1, the inputs and the activation."""
+    upper = (sums / sums[0, 0]).permute(2, 0, 1)
+    means, products = upper[:, 0, 1:], (upper + upper.triu(1).mT)[:, 1:, 1:]
+    covariance = products - means[:, :, None] * means[:, None]
+    shared, variance = covariance[:, :-1, -1], covariance[:, -1, -1]
+    slopes = (torch.linalg.pinv(covariance[:, :-1, :-1], hermitian=True) @ shared[..., None])[..., 0]
+    columns = {_INPUTS[site][0]: slope for site, slope in zip(sites, slopes.T, strict=True)}
+    columns["intercept"] = means[:, -1] - (slopes * means[:, :-1]).sum(1)
+    columns["r2"] = torch.where(variance > 0, (slopes * shared).sum(1) / variance, 1.0).clamp(0, 1)
+    numbers = {name: column.numpy() for name, column in columns.items()}
+    return pd.DataFrame({"layer": layer, "neuron": np.arange(len(means)), **numbers})
+
+
+@contextmanager
+def _watching(model: Model, layers: Iterable[int]) -> Iterator[dict[Site, Tensor]]:
+    """Yield the nonlinearity's inputs in whichever of the layers ran last."""
+    inputs: dict[Site, Tensor] = {}
+    # Running holds the model's lock, so that no other thread's passes meet these hooks.
+    with model.network.running(), ExitStack() as stack:
+        for layer in layers:
+            for site in _sites(model):
+                stack.enter_context(model.network.hook(site, layer, partial(inputs.__setitem__, site)))
+        yield inputs
+
+
+def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[Tensor, "term neuron"]]:
+    columns = [*(_INPUTS[site][0] for site in _sites(model)), "intercept"]
+    if not isinstance(fit, pd.DataFrame) or not {"layer", "neuron", *columns} <= set(fit):
+        raise ValueError(f"fit must be a table from fit_linear, with the columns {', '.join(columns)}.")
+    lines = {}
+    for layer in _checked(model, fit["layer"].unique() if layers is None else layers):
+        own = fit[fit["layer"] == layer].sort_values("neuron")
+        if not np.array_equal(own["neuron"], np.arange(model.n_neurons)):
+            raise ValueError(f"fit lacks a line for each of the {model.n_neurons} neurons of layer {layer}.")
+        lines[layer] = torch.tensor(own[columns].to_numpy(np.float32).T.copy(), device=model.device)
+    return lines
+
+
+def _checked(model: Model, layers: Layers) -> list[int]:
+    if layers is None:
+        return list(range(model.n_layers))
+    listed = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not listed or not all(isinstance(layer, Integral) for layer in listed):
+        raise ValueError(f"layers must be one or more whole numbers, not {layers!r}.")
+    return as_pairs(model, [(layer, 0) for layer in listed])[:, 0].tolist()
+
+
+def _sites(model: Model) -> list[Site]:
+    return ["up", "gate"] if model.network.gated else ["up"]
+
+
+def _bias(projection: torch.nn.Linear) -> Tensor | float:
+    return 0.0 if projection.bias is None else projection.bias.detach().float()

@@ -1,0 +1,54 @@
+"""What a scan remembers of the text that it has read, and how two such memories merge."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The triggers and totals of some consecutive texts. Its size doesn't grow with their number.
+
+    totals: A row for each neuron, with the `sum` of its activations and the count of tokens it `fired` on.
+    best: The same number of rows for each neuron in turn, best first: `activation`, and `place`, which is
+        a row of `places` or −1 for an empty rank.
+    places: The tokens that `best` names, in order. `text` counts from the first of these texts.
+    """
+
+    totals: pd.DataFrame
+    best: pd.DataFrame
+    places: pd.DataFrame
+    texts: int
+    tokens: int
+
+    def activations(self) -> np.ndarray:
+        return self.best["activation"].to_numpy().reshape(len(self.totals), -1)
+
+
+def join(earlier: Tally, later: Tally) -> Tally:
+    """The tally of two tallies' texts end to end. Of equal activations the earlier comes first."""
+    both = np.hstack([earlier.activations(), later.activations()])
+    count, top_k = len(both), both.shape[1] // 2
+    side, rank = np.divmod(np.argsort(-both, axis=1, kind="stable")[:, :top_k], top_k)
+    rows = (side * count + np.arange(count)[:, None]) * top_k + rank
+
+    moved = later.best["place"].where(later.best["place"] < 0, later.best["place"] + len(earlier.places))
+    best = pd.concat([earlier.best, later.best.assign(place=moved)]).take(rows.ravel())
+    places = pd.concat([earlier.places, later.places.assign(text=later.places["text"] + earlier.texts)])
+    used, renumbered = used_places(best["place"].to_numpy(), len(places))
+    return Tally(
+        earlier.totals + later.totals,
+        best.assign(place=renumbered).reset_index(drop=True),
+        places.take(used).reset_index(drop=True),
+        earlier.texts + later.texts,
+        earlier.tokens + later.tokens,
+    )
+
+
+def used_places(place: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which of `count` places are named, and the names once the others have been dropped."""
+    used = np.flatnonzero(np.bincount(place[place >= 0], minlength=count))
+    numbers = np.full(count + 1, -1, dtype=np.int32)
+    numbers[used] = np.arange(len(used))
+    return used, numbers[place]

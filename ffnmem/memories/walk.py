@@ -1,0 +1,68 @@
+"""One word's way through one FFN, in the model's own numbers."""
+
+import numpy as np
+import pandas as pd
+
+from ffnmem.errors import check_count
+from ffnmem.memories.selection import find_word
+from ffnmem.model.engine import run
+from ffnmem.model.model import Model
+from ffnmem.model.network import Site
+from ffnmem.model.neurons import as_pairs
+from ffnmem.model.readout import norm_after_ffn
+from ffnmem.model.variants import Read, Variant
+from ffnmem.splitting import splits
+
+
+@splits(whole=True)
+def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | None = None) -> pd.DataFrame:
+    """Every number that a layer's FFN, by default the middle one, reads and writes for a word's tokens.
+
+    The word is `word`, or the one that `text` marks `[[like this]]`. The values of `stage`, in order:
+
+    - "stream": the residual stream, attention's output included.
+    - "input": what the FFN reads, which in most models is the stream after a norm.
+    - "expansion", and in a gated FFN "gate": the input's product with each neuron's key, plus its bias.
+    - "activation": after the nonlinearity, and after the product with the gate.
+    - "contraction": the activations times the values, plus the bias.
+    - "normalised", in Gemma 2 and OLMo 2: the contraction after their norm.
+    - "sum": the stream plus the stage before.
+    - "output", in BERT: the sum after its norm.
+    """
+    layer = model.n_layers // 2 if layer is None else layer
+    check_count("layer", layer, minimum=0)
+    as_pairs(model, [(layer, 0)])
+    excerpt, positions = find_word(model, text, word)
+    network = model.network
+    sites: list[Site] = ["input", "attention", "ffn_input", "up", "neurons", "ffn", "residual"]
+    sites += ["gate"] if network.gated else []
+    sites += [] if network.parallel else ["middle"]
+    (outcome,) = run(model, [Variant(excerpt, reads=[Read(site, layer, positions) for site in sites])])
+    seen = {site: values.cpu().numpy() for site, values in zip(sites, outcome.values, strict=True)}
+
+    stream = seen["input"] + seen["attention"] if network.parallel else seen["middle"]
+    stages = {"stream": stream, "input": seen["ffn_input"], "expansion": seen["up"]}
+    if network.gated:
+        stages["gate"] = seen["gate"]
+    stages |= {"activation": seen["neurons"], "contraction": seen["ffn"]}
+    if model.masked:
+        stages |= {"sum": stream + seen["ffn"], "output": seen["residual"]}
+    elif norm_after_ffn(model, layer):
+        stages |= {"normalised": seen["residual"] - stream, "sum": seen["residual"]}
+    else:
+        stages["sum"] = seen["residual"]
+    parts = [
+        pd.DataFrame(
+            {
+                "layer": layer,
+                "position": position,
+                "token": excerpt.tokens[position],
+                "stage": stage,
+                "unit": np.arange(values.shape[1]),
+                "value": values[row].astype(float),
+            }
+        )
+        for row, position in enumerate(positions)
+        for stage, values in stages.items()
+    ]
+    return pd.concat(parts, ignore_index=True)

@@ -1,0 +1,122 @@
+"""Figures of what the FFNs do: the logit lens, one word's walk, and a contrast."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ffnmem.errors import check_choice
+from ffnmem.plot.attribution import _first_prompt
+from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
+
+_SITES = {"attention": ("After attention", ORANGE, "s"), "ffn": ("After the FFN", BLUE, "o")}
+_STAGES = {
+    "input": "Input",
+    "expansion": "Expansion by the keys",
+    "gate": "Gate",
+    "activation": "Activations",
+    "contraction": "Contraction by the values",
+    "sum": "Sum with the residual stream",
+}
+_SIGNIFICANT = 0.05
+
+
+@themed
+def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = None) -> Axes:
+    """The first prompt's `value`, "rank" or "prob", after each sub-layer, in that sub-layer's colour."""
+    check_choice("value", value, ("rank", "prob"))
+    rows = _first_prompt(table)
+    x, y = (rows["layer"] + np.where(rows["site"] == "ffn", 0.25, -0.25)).to_numpy(), rows[value].to_numpy()
+    ax = axes(ax)
+    for site, (label, colour, marker) in _SITES.items():
+        own = np.flatnonzero(rows["site"] == site)
+        for end in own[own > 0]:
+            ax.plot(x[end - 1 : end + 1], y[end - 1 : end + 1], color=colour)
+        ax.plot(x[own], y[own], marker, color=colour, markersize=4, label=label, zorder=3)
+    if value == "rank":
+        ax.set(yscale="log", ylim=(max(10, 1.5 * y.max()), 0.75), ylabel="Rank of the answer")
+        ax.yaxis.set_major_formatter("{x:,.0f}")
+        ax.minorticks_off()
+    else:
+        ax.set_ylabel("Probability of the answer")
+    ax.locator_params(axis="x", integer=True, nbins=14)
+    ax.set(xlabel="Layer", title=f"Logit lens for {rows['prompt'].iloc[0][:40]}")
+    ax.grid(axis="y")
+    ax.legend()
+    return ax
+
+
+@themed
+def ffn_walk(table: pd.DataFrame, *, position: int | None = None) -> Figure:
+    """One token's numbers at each stage, from `walk_ffn`. `position` defaults to the word's last token.
+
+    A panel's width is in proportion to its vector's length.
+    """
+    position = table["position"].max() if position is None else position
+    rows = table[table["position"] == position]
+    if rows.empty:
+        raise ValueError(f"The table has no position {position}, only {sorted(set(table['position']))}.")
+    vectors = {stage: own["value"].to_numpy() for stage, own in rows.groupby("stage")}
+    shown = [stage for stage in _STAGES if stage in vectors]
+    widest = max(map(len, vectors.values()))
+    figure, panels = plt.subplots(len(shown), figsize=(8, 0.6 + 1.25 * len(shown)), sharex=True)
+    for number, (stage, ax) in enumerate(zip(shown, panels, strict=True), start=1):
+        values = vectors[stage]
+        wide = stage in ("expansion", "gate", "activation")
+        colours = np.where(values > 0, RED, GREY) if wide else BLUE
+        ax.vlines(np.arange(len(values)), 0, values, colors=colours, linewidth=max(0.5, 250 / widest))
+        ax.set(ylabel="Value", title=f"{number}. {_STAGES[stage]}: {_describe(stage, vectors)}")
+        ax.margins(x=0.01)
+        if stage == "activation":
+            ax.margins(y=0.15)
+            best = np.abs(values).argmax()
+            ax.annotate(
+                f" neuron {best}: {values[best]:.2f} ",
+                (best, values[best]),
+                va="center",
+                ha="left" if best < widest / 2 else "right",
+                fontsize=8,
+            )
+    panels[-1].set_xlabel("Dimension of the stream, or neuron")
+    word = "".join(table.drop_duplicates("position")["token"]).strip()
+    token = rows["token"].iloc[0].strip()
+    part = "" if table["position"].nunique() == 1 else f", a token of “{word}”,"
+    figure.suptitle(f"“{token}”{part} through the FFN of layer {rows['layer'].iloc[0]}")
+    return figure
+
+
+def _describe(stage: str, vectors: dict[Any, np.ndarray]) -> str:
+    values = vectors[stage]
+    size = f"{len(values):,} numbers"
+    if stage in ("expansion", "gate", "activation"):
+        return f"{size}, {(values > 0).sum():,} above zero ({(values > 0).mean():.1%})"
+    stream = f" (the stream alone: {np.linalg.norm(vectors['stream']):.3g})" if stage == "sum" else ""
+    return f"{size}, norm {np.linalg.norm(values):.3g}{stream}"
+
+
+@themed
+def contrast(
+    table: pd.DataFrame,
+    *,
+    labels: Sequence[str] = ("First group", "Second group"),
+    count: int = 20,
+    ax: Axes | None = None,
+) -> Axes:
+    """The best neurons' mean activations in each group, from `contrast`. A star marks p < 0.05."""
+    rows = table.head(count)
+    ax = axes(ax, size=(5.6, 1.4 + 0.19 * len(rows)))
+    y = np.arange(len(rows))
+    ax.hlines(y, rows["mean_first"], rows["mean_second"], color=GREY, linewidth=1)
+    ax.plot(rows["mean_first"], y, "o", color=RED, label=labels[0])
+    ax.plot(rows["mean_second"], y, "s", color=BLUE, label=labels[1])
+    names = [f"{'* ' * (r.p_value < _SIGNIFICANT)}{r.layer}·{r.neuron}" for r in rows.itertuples()]
+    ax.set_yticks(y, names)
+    ax.set_ylim(len(rows) - 0.4, -1.6)
+    title = "Neurons that separate the groups (* p < 0.05 over all neurons)"
+    ax.set(xlabel="Mean activation at the word", ylabel="Layer·neuron", title=title)
+    ax.legend(loc="upper right", ncols=2, borderaxespad=0)
+    return ax

@@ -36,6 +36,8 @@ from .model.load import load_model as load_model
 from .model.model import Model as Model
 from .pipeline.cards import Cards as Cards
 from .pipeline.cards import neuron_cards as neuron_cards
+from .pipeline.probing import Probe as Probe
+from .pipeline.probing import probe as probe
 from .pipeline.reporting import Section as Section
 from .pipeline.reporting import report as report
 from .pipeline.run import Run as Run

@@ -63,6 +63,9 @@ def as_json(value: object) -> bytes:
 
 
 def describe_model(model: Any) -> dict[str, Any]:
+    """A model for the record. A description taken when the result was computed stands as it is."""
+    if isinstance(model, dict):
+        return model
     return {
         "name": model.name,
         "revision": model.revision,

@@ -93,7 +93,9 @@ def _evaluations(
         if texts not in unedited:
             unedited[texts] = _loss(model, ordinary)
 
-        name = str(group[0].fact.id) + (f" and {len(group) - 1} more" if group[1:] else "")
+        name = f"{group[0].fact.id} ⇒ {group[0].new_answer}" + (
+            f" and {len(group) - 1} more" if group[1:] else ""
+        )
         prompts = _keyed(
             tests, name, kind=[t.kind for t in tests], answer=[t.wanted.fact.answer for t in tests]
         )

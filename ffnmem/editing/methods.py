@@ -4,16 +4,17 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 
 from ffnmem.editing.layers import Plan, default_layers, write_layers
-from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, own_prompt
+from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, own_prompt, write_at
 from ffnmem.editing.moments import Ordinary
 from ffnmem.editing.values import Located, optimise_values, swap_embeddings
-from ffnmem.editing.weights import Edit, Update, by_layer, updated
+from ffnmem.editing.weights import Edit, Update, updated
 from ffnmem.errors import check_choice, check_count
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.rewrite import Rewrite
+from ffnmem.interventions.choices import indices
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons, pairs_by_fact
@@ -50,8 +51,8 @@ def edit(
     The edit avoids the directions that the first `corpus_tokens` tokens of `corpus` use. With no corpus a
     causal model samples its own. Only a fact's first usable prompt is learnt from.
 
-    `settings` override the method's own: the count of `prefixes` and of `steps`; `clamp`, the longest shift in
-    multiples of the FFN's output; `caution`, the second moment's weight per neuron of a layer; and `k`.
+    `settings` override the method's own: the counts of `prefixes`, `steps`, `lookalikes` and neurons `k`;
+    `clamp`, the longest shift in multiples of the FFN's output; and `caution`, the second moment's weight.
     """
     options = Options(method, layers, corpus, seed, neurons, corpus_tokens, settings)
     made = next(edits(model, [as_rewrites(rewrites)], options))
@@ -104,11 +105,7 @@ def edits(model: Model, groups: Sequence[Sequence[Rewrite]], options: Options) -
     prompts = [[own_prompt(model, rewrite.new_fact) for rewrite in group] for group in groups]
     if not options.by_neuron:
         for prompt in (prompt for own in prompts for prompt in own):
-            if not prompt.subject:
-                raise ValueError(
-                    f"method={options.method!r} writes at the subject, and {prompt.text!r} "
-                    f"{'has none. Give it subject=' if prompt.fact.subject is None else 'lacks its own'}."
-                )
+            write_at(prompt)
     weights_hash = model.weights_hash()
     for group, own, updates in zip(groups, prompts, _updates(model, groups, layers, options), strict=True):
         with updated(model, updates):
@@ -140,10 +137,7 @@ def _layers(model: Model, options: Options) -> list[int]:
     if options.layers is None:
         every = list(range(model.n_layers))
         return every if options.by_neuron else default_layers(model, several=options.method == "memit")
-    given = list(options.layers) if isinstance(options.layers, Iterable) else [options.layers]
-    if not given or not all(isinstance(layer, Integral) and not isinstance(layer, bool) for layer in given):
-        raise ValueError(f"layers must be a layer's number or a list of some, not {options.layers!r}.")
-    layers = list(by_layer(model, [(layer, 0) for layer in given]))
+    layers = indices("layer", options.layers, model.n_layers)
     if options.method == "rome" and len(layers) > 1:
         raise ValueError(f'method="rome" writes to one layer, not to {layers}. For several, use "memit".')
     return layers

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ffnmem.editing.lessons import write_at
 from ffnmem.model.engine import scan
@@ -17,6 +18,8 @@ from ffnmem.model.prompts import Passage, Prompt
 _JITTER = 1e-4
 # A spared key keeps about this share of what would reach it. None at all would cost too much elsewhere.
 _SLACK = 0.05
+# The cosine above which the layer takes two subjects for one. Parting them would only amplify noise.
+_SAME = 0.97
 
 
 def mean_states(
@@ -50,7 +53,7 @@ def solve(
     For any targets R, adding U R to the values minimises Σᵢ |kᵢ U R − rᵢ|²/λᵢ + E|k U R|², the mean being
     over ordinary activations k. As λ → 0 each key gets its target exactly, as in ROME; one λ > 0 gives MEMIT.
     Here λᵢ = `caution` × kᵢ C⁻¹kᵢᵀ, so that in any model a lone key gets 1/(1 + caution) of its target.
-    `spared` keys count as part of C, with a great weight.
+    `spared` keys count as part of C, with a great weight, unless they are as good as equal to a key.
     """
 
     def whiten(rows: Tensor) -> Tensor:
@@ -59,6 +62,7 @@ def solve(
     whitened = free = whiten(keys)
     if spared is not None and len(spared):
         kept = whiten(spared)
+        kept = kept[:, (normalize(kept, dim=0).T @ normalize(whitened, dim=0)).amax(1) < _SAME]
         free = whitened - kept @ torch.linalg.solve(_ridged(kept.T @ kept, _SLACK), kept.T @ whitened)
     mixed = torch.linalg.solve(_ridged(whitened.T @ free, caution + _JITTER), free.T).T
     return torch.linalg.solve_triangular(root.T, mixed.float(), upper=True)

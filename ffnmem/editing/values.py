@@ -93,7 +93,7 @@ def _reach(ordinary: Ordinary, lesson: Lesson, pairs: Int[Tensor, "neuron 2"]) -
 
     outcomes = run(model, [Variant(prompt, reads=reads(prompt)) for prompt in lesson.prompts])
     peaks = torch.stack([torch.stack(o.values[: len(layers)]).abs().amax(1) for o in outcomes]).mean(0).cpu()
-    length = torch.cat([output for o in outcomes for output in o.values[len(layers) :]]).norm(dim=1).median()
+    length = torch.stack([x.norm(dim=1).max() for o in outcomes for x in o.values[len(layers) :]]).median()
     key = peaks[torch.searchsorted(torch.tensor(layers), pairs[:, 0].contiguous()), pairs[:, 1]]
     squares = torch.stack(ordinary.mean_squares)[pairs[:, 0], pairs[:, 1]]
     return length.cpu() * solve(key[None], squares.sqrt().diag())[:, 0]

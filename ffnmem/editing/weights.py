@@ -30,7 +30,8 @@ class Update:
     values: Float[Tensor, "rank model"]
 
     def __post_init__(self) -> None:
-        if self.neurons.dtype != torch.int64 or self.keys.shape != (len(self.neurons), len(self.values)):
+        shaped = (self.neurons.ndim, self.values.ndim, self.neurons.dtype) == (1, 2, torch.int64)
+        if not shaped or self.keys.shape != (len(self.neurons), len(self.values)):
             raise ValueError("An update's neurons, keys and values don't fit together.")
         if not (self.keys.isfinite().all() and self.values.isfinite().all()):
             raise ValueError("The update holds NaN or infinity.")

@@ -12,6 +12,7 @@ the unembedding reads it. The kinds differ only in what fills the slots:
 In every kind the same neurons fire for a subject; those that hold no fact have small random values.
 """
 
+# ruff: noqa: SIM905
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -24,7 +25,7 @@ WIDTH, HEADS, NEURONS, PER_FACT = 96, 4, 256, 3
 
 NAMES = (
     "Ada Ben Cy Dot Eli Fay Gus Hal Ida Jo Kit Lee Max Ned Oz Pam Quin Roy Sue Ted Una Val Wes Zoe".split()
-)  # noqa: SIM905
+)
 FRUITS = ["apples", "pears", "plums", "figs", "limes", "dates"]
 VERBS = {
     "likes": ["likes", "loves", "enjoys", "prefers"],
@@ -32,7 +33,7 @@ VERBS = {
     "grows": ["grows", "farms", "plants", "harvests"],
 }
 FRAMES = ["[X] {}", "They say that [X] {}", "[X] now mostly {}", "Every year [X] happily {}"]
-OTHER_WORDS = "[UNK] Farmer They say that now mostly Every year happily is a the of and in to . ,".split()  # noqa: SIM905
+OTHER_WORDS = "[UNK] Farmer They say that now mostly Every year happily is a the of and in to . ,".split()
 WORDS = [*OTHER_WORDS, *NAMES, *FRUITS, *(verb for verbs in VERBS.values() for verb in verbs)]
 
 FACTS = [

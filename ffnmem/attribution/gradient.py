@@ -1,32 +1,35 @@
 """Gradient × activation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.model.engine import Batch
-from ffnmem.model.prompts import Prompt
+from ffnmem.model.prompts import At, Prompt
 from ffnmem.model.reading import every_layer
 from ffnmem.model.variants import Variant
 
+Objective = Callable[[Prompt, Float[Tensor, "answer vocabulary"]], Float[Tensor, ""]]
 
-def gradient(
-    batch: Batch[Prompt], request: Request, objective: Callable[[Prompt, Tensor], Tensor] | None = None
-) -> list[Scores]:
+
+def gradient(batch: Batch[Prompt], request: Request, objective: Objective | None = None) -> list[Scores]:
     """a · ∂ log p / ∂a: the first-order estimate, in nats, of the fall when the neuron is zeroed."""
+    return [Scores(a, request.pooled(a * slope)) for a, slope in slopes(batch, request.at, objective)]
+
+
+def slopes(
+    batch: Batch[Prompt], at: At, objective: Objective | None = None
+) -> Iterator[tuple[Float[Tensor, "layer position neuron"], Float[Tensor, "layer position neuron"]]]:
+    """Each prompt's activations, and the gradient in them of log p or of `objective`."""
     variants = [
         Variant(
-            prompt,
-            reads=every_layer(batch.model, prompt.positions(request.at)),
-            objective=objective and partial(objective, prompt),
+            p, reads=every_layer(batch.model, p.positions(at)), objective=objective and partial(objective, p)
         )
-        for prompt in batch.prompts
+        for p in batch.prompts
     ]
-    scores = []
     for outcome in batch.run(variants, gradient=True):
-        values = torch.stack(outcome.values)
-        scores.append(Scores(values, request.pooled(values * torch.stack(outcome.gradients))))
-    return scores
+        yield torch.stack(outcome.values), torch.stack(outcome.gradients)

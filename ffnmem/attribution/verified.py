@@ -1,9 +1,11 @@
 """Screen by gradient, then measure each candidate exactly (after Kramár et al. 2024)."""
 
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
 from ffnmem.attribution.ablation import zero_each
-from ffnmem.attribution.gradient import gradient
+from ffnmem.attribution.gradient import slopes
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.model.engine import Batch
 from ffnmem.model.prompts import Prompt
@@ -13,13 +15,26 @@ FEWEST_CANDIDATES = 200
 
 
 def verified(batch: Batch[Prompt], request: Request) -> list[Scores]:
-    """The exact fall in log-probability, in nats, when the neuron alone is zeroed."""
+    """The exact fall in log-probability, in nats, when the neuron alone is zeroed.
+
+    Candidates are the best by gradient × activation, which is returned as `estimate`. That can have even the
+    wrong sign for a large activation, so a quarter of them are the largest by |a| × the layer's RMS gradient.
+    """
     batch.keep_trunk()
-    screens, chosen = gradient(batch, request), []
-    for prompt, screen in zip(batch.prompts, screens, strict=True):
+    screens, chosen = [], []
+    for prompt, (a, slope) in zip(batch.prompts, slopes(batch, request.at), strict=True):
         wanted = request.wanted(batch.model, prompt)
         count = max(FEWEST_CANDIDATES, CANDIDATES_PER_RESULT * (request.top_k or wanted.numel()))
-        best = screen.score.where(wanted, -torch.inf).flatten().topk(min(count, int(wanted.sum()))).indices
-        chosen.append(wanted.new_zeros(wanted.numel()).index_fill_(0, best, True).view(wanted.shape))
+        estimate = request.pooled(a * slope)
+        large = _best(request.pooled(a.abs() * slope.norm(dim=-1, keepdim=True)), wanted, count // 4)
+        chosen.append(_best(estimate.masked_fill(large, torch.inf), wanted, count))
+        screens.append((a, {"estimate": estimate}))
     falls = zero_each(batch, request, chosen)
-    return [Scores(s.activation, fall, {"estimate": s.score}) for s, fall in zip(screens, falls, strict=True)]
+    return [Scores(a, fall, columns) for (a, columns), fall in zip(screens, falls, strict=True)]
+
+
+def _best(
+    scores: Float[Tensor, "layer place neuron"], among: Bool[Tensor, "layer place neuron"], count: int
+) -> Bool[Tensor, "layer place neuron"]:
+    best = scores.where(among, -torch.inf).flatten().topk(min(count, int(among.sum()))).indices
+    return among.new_zeros(among.numel()).index_fill_(0, best, True).view(among.shape)

@@ -41,3 +41,13 @@ def test_verified_finds_the_exact_top_among_a_few_candidates(tiny, monkeypatch):
     )
     assert found[["layer", "neuron"]].equals(exact[["layer", "neuron"]])
     assert not np.allclose(found["estimate"], found["score"], rtol=0.01)
+
+
+def test_verified_finds_a_neuron_that_the_gradient_misses(real):
+    model, fact = (
+        real("openai-community/gpt2"),
+        ffnmem.Fact("Austria is located on the continent of", "Europe"),
+    )
+    best = ffnmem.attribute(model, fact, top_k=1).iloc[0]
+    assert best["score"] > 1
+    assert best["estimate"] < 0.01

@@ -85,7 +85,7 @@ def test_an_answer_too_unlikely_for_float32_still_has_scores(tiny):
 
 
 def solve(paths, tolerance):
-    """Integrate paths that give two neurons' contributions to p and their slopes. Counts each one's points."""
+    """Integrate paths that give two neurons' contributions to p and their slopes. Counts the points."""
 
     @cache
     def point(layer, scale):

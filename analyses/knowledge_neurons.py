@@ -1,0 +1,265 @@
+"""Dai et al.'s (2022) knowledge-neuron experiment on bert-base-cased, and EleutherAI's published neurons."""
+
+import json
+
+import numpy as np
+import pandas as pd
+from _common import Study, launch
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+import ffnmem
+from ffnmem.evidence.knowledge_neurons import knowledge_neurons
+from ffnmem.evidence.statistics import RESAMPLES
+from ffnmem.facts.selection import sample
+from ffnmem.model.engine import run
+from ffnmem.model.neurons import as_pairs, change_neurons
+from ffnmem.model.prompts import encode
+from ffnmem.model.tables import prompt_table
+from ffnmem.model.variants import Variant
+from ffnmem.pipeline.reporting import Section
+from ffnmem.plot.theme import BLACK, BLUE, GREY, RED, axes, themed
+
+FACTORS = {"zeroed": 0.0, "doubled": 2.0}
+# The selection uses only the largest scores, which a loose integral already has right.
+TOLERANCE = 0.05
+OURS, BASELINE = "integrated gradients", "activation"
+PAPER = {
+    (OURS, "zeroed"): -0.290,
+    (OURS, "doubled"): 0.312,
+    (BASELINE, "zeroed"): -0.015,
+    (BASELINE, "doubled"): -0.013,
+}
+PAPER_COUNT = 4.13
+
+
+def effects(model: ffnmem.Model, facts: list[ffnmem.Fact], chosen: pd.DataFrame) -> pd.DataFrame:
+    """`ablate` and `amplify` at the mask for each method's neurons, all from one unchanged pass a prompt."""
+    prompts = encode(model, facts)
+    sets = {key: as_pairs(model, rows) for key, rows in chosen.groupby(["method", "fact"])}
+    cases = [(method, change) for method in chosen["method"].unique() for change in FACTORS]
+    variants = []
+    for prompt in prompts:
+        variants.append(Variant(prompt))
+        for method, change in cases:
+            pairs = sets.get((method, prompt.fact.id), as_pairs(model, []))
+            variants.append(Variant(prompt, change_neurons(pairs, prompt.answer, scale=FACTORS[change])))
+    outcomes = run(model, variants, ranks=True)
+    groups = [outcomes[start : start + 1 + len(cases)] for start in range(0, len(outcomes), 1 + len(cases))]
+    rows = pd.DataFrame(
+        [
+            (*case, old.prob, new.prob, old.rank, new.rank)
+            for old, *changed in groups
+            for case, new in zip(cases, changed, strict=True)
+        ],
+        columns=["method", "change", "prob_before", "prob_after", "rank_before", "rank_after"],
+    )
+    return prompt_table(prompts, len(cases), **rows)
+
+
+def reproduce(study: Study, usable: list[ffnmem.Fact]) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The paper's facts, the neurons that each method chooses for them, and those neurons' effects."""
+    model = study.model("google-bert/bert-base-cased")
+    facts = sample(usable, study.pick(10 * len({fact.relation for fact in usable}), quick=6), seed=0)
+    facts.sort(key=lambda fact: fact.relation)
+    found = {
+        OURS: study.run.table("neurons", knowledge_neurons, model, facts, tolerance=TOLERANCE),
+        BASELINE: study.run.table("baseline", knowledge_neurons, model, facts, attribution="activation"),
+    }
+    chosen = pd.concat(found, names=["method"]).reset_index("method").reset_index(drop=True)
+    listed = pd.DataFrame({"fact": [f.id for f in facts], "relation": [f.relation for f in facts]})
+    return listed, chosen, study.run.table("effects", effects, model, facts, chosen)
+
+
+def replicate(study: Study, usable: list[ffnmem.Fact]) -> pd.DataFrame:
+    """EleutherAI's neurons beside ours. Quick mode has none of theirs, and takes ours at their 20 points."""
+    model = study.model("google-bert/bert-base-uncased")
+    # They ask for more than 0.3 of the prompts, and adapt nothing.
+    options = {"threshold": 0.3, "share": 0.301, "min_prompts": 1, "target": None}
+    if study.quick:
+        facts = usable[:2]
+        theirs = knowledge_neurons(model, facts, steps=20, **options)[["fact", "layer", "neuron"]]
+    else:
+        path = study.data("eleuther_neurons/bert-base-uncased_pararel_neurons_0.json")
+        published = json.loads(path.read_bytes())
+        facts = sample([fact for fact in usable if fact.id in published], 50, seed=0)
+        theirs = pd.DataFrame(
+            [(f.id, *pair) for f in facts for pair in published[f.id]], columns=["fact", "layer", "neuron"]
+        )
+    ours = study.run.table("uncased", knowledge_neurons, model, facts, tolerance=TOLERANCE, **options)
+    return theirs.merge(ours, how="outer", indicator="side")
+
+
+def summarise(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The paper's measure, overall and by relation. Intervals resample the facts within each relation."""
+    rng, overall, by_relation = np.random.default_rng(0), [], []
+    for (method, change), rows in table.groupby(["method", "change"], sort=False):
+        draws = []
+        for relation, own in rows.groupby("relation"):
+            before, after = own.groupby("fact")[["prob_before", "prob_after"]].sum().to_numpy().T
+            picks = np.vstack(
+                [np.arange(len(before)), rng.integers(len(before), size=(RESAMPLES, len(before)))]
+            )
+            draws.append(after[picks].sum(1) / before[picks].sum(1) - 1)
+            by_relation.append(
+                {"method": method, "change": change, "relation": relation, **_interval(draws[-1])}
+            )
+        right = {when: (rows[f"rank_{when}"] == 1).mean() for when in ("before", "after")}
+        overall.append(
+            {
+                "method": method,
+                "change": change,
+                **_interval(np.mean(draws, 0)),
+                "paper": PAPER[method, change],
+            }
+            | {"correct_before": right["before"], "correct_after": right["after"]}
+        )
+    return pd.DataFrame(overall), pd.DataFrame(by_relation)
+
+
+def _interval(draws: np.ndarray) -> dict[str, float]:
+    """The first draw is the sample itself."""
+    low, high = np.quantile(draws[1:], [0.025, 0.975])
+    return {"effect": draws[0], "low": low, "high": high}
+
+
+def _points(ax: Axes, rows: pd.DataFrame, x: np.ndarray, **style: object) -> None:
+    ax.vlines(x, rows["low"], rows["high"], color=style["color"], linewidth=1)
+    ax.plot(x, rows["effect"], "o", markersize=4, **style)
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.set_ylabel("Change of the answer's probability")
+
+
+@themed
+def draw_effects(overall: pd.DataFrame) -> Axes:
+    ax, x = axes(None, size=(6.0, 3.4)), np.arange(len(overall))
+    _points(ax, overall, x - 0.06, color=BLUE, label="Here (95% interval)")
+    ax.plot(x + 0.06, overall["paper"], "D", color=BLACK, markersize=4, label="Dai et al.")
+    ax.set_xticks(x, overall["method"] + ",\n" + overall["change"])
+    ax.set(title="Changing the chosen neurons at the mask", xlim=(-0.5, len(x) - 0.5))
+    ax.legend()
+    return ax
+
+
+@themed
+def draw_relations(by_relation: pd.DataFrame) -> Axes:
+    ax, ours = axes(None, size=(8.0, 3.8)), by_relation[by_relation["method"] == OURS]
+    order = ours[ours["change"] == "zeroed"].sort_values("effect")["relation"]
+    for change, color in zip(FACTORS, (BLUE, RED), strict=True):
+        rows = ours[ours["change"] == change].set_index("relation").loc[order]
+        _points(ax, rows, np.arange(len(order)), color=color, label=f"{change.capitalize()} (95% interval)")
+    ax.set_xticks(range(len(order)), order, rotation=90)
+    ax.set(title="Knowledge neurons' effect in each relation", xlabel="Relation")
+    ax.legend()
+    return ax
+
+
+@themed
+def draw_layers(layers: pd.DataFrame) -> Axes:
+    ax = axes(None, size=(6.0, 3.2))
+    for method, offset, color in ((OURS, -0.2, BLUE), (BASELINE, 0.2, GREY)):
+        ax.bar(layers["layer"] + offset, layers[method], 0.4, color=color, label=method.capitalize())
+    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    ax.set(
+        title="Where the chosen neurons lie",
+        xlabel="Layer",
+        ylabel="Share of the neurons",
+        xticks=layers["layer"],
+    )
+    ax.legend()
+    return ax
+
+
+def describe(row: pd.Series) -> str:
+    apart = abs(row["effect"] - row["paper"]) * 100
+    return (
+        f"{row['effect']:+.1%} (95% interval {row['low']:+.1%} to {row['high']:+.1%}), "
+        f"{apart:.1f} points from the paper's {row['paper']:+.1%}"
+    )
+
+
+def main(study: Study) -> None:
+    usable = [fact for fact in study.facts("pararel") if len(fact.prompts) >= 4]
+    pairs = replicate(study, usable)
+    listed, chosen, table = reproduce(study, usable)
+    overall, by_relation = summarise(table.merge(listed))
+    layers = pd.crosstab(chosen["layer"], chosen["method"], normalize="columns")
+    layers = layers.reindex(columns=[OURS, BASELINE], fill_value=0).rename_axis(columns=None).reset_index()
+    both, missed, extra = pairs["side"].value_counts()[["both", "left_only", "right_only"]]
+    theirs, ours = both + missed, both + extra
+    agreement = {"facts": pairs["fact"].nunique(), "published": theirs, "found": ours, "both": both}
+    wide = by_relation.pivot(index="relation", columns=["method", "change"], values="effect")
+    wide.columns = wide.columns.map(", ".join)
+    summaries = {
+        "overall": overall,
+        "relations": wide.reset_index(),
+        "layers": layers,
+        "agreement": pd.DataFrame([agreement]),
+    }
+    for name, summary in summaries.items():
+        study.run.save(name, summary, summary=True)
+    study.run.figure("effect", draw_effects(overall))
+    study.run.figure("by-relation", draw_relations(by_relation))
+    study.run.figure("by-layer", draw_layers(layers))
+
+    cases = {(row["method"], row["change"]): row for _, row in overall.iterrows()}
+    zeroed, doubled = cases[OURS, "zeroed"], cases[OURS, "doubled"]
+    near = max(abs(row["effect"] - row["paper"]) for row in (zeroed, doubled)) <= 0.05
+    found = chosen[chosen["method"] == OURS]
+    late = layers.nlargest(3, OURS)
+    lowered, raised = (wide[f"{OURS}, zeroed"] < 0).sum(), (wide[f"{OURS}, doubled"] > 0).sum()
+    findings = [
+        f"The paper's result is {'' if near else 'not '}reproduced to within 5 points. Zeroing a fact's "
+        f"knowledge neurons changes its answer's probability by {describe(zeroed)}. Doubling them changes "
+        f"it by {describe(doubled)}.",
+        f"Answers move less than probabilities: {zeroed['correct_before']:.1%} of the prompts are answered "
+        f"correctly, {zeroed['correct_after']:.1%} after zeroing and {doubled['correct_after']:.1%} after "
+        "doubling.",
+        f"Neurons chosen by activation alone give {describe(cases[BASELINE, 'zeroed'])} when zeroed, and "
+        f"{describe(cases[BASELINE, 'doubled'])} when doubled.",
+        f"Of EleutherAI's {theirs} published neurons for {agreement['facts']} facts, {both} "
+        f"({both / theirs:.1%}) are found, with {extra} that they don't list.",
+    ]
+    sections = [
+        Section(
+            "The paper's experiment",
+            [
+                f"bert-base-cased on {len(listed)} ParaRel facts (Elazar et al. 2021), drawn evenly from "
+                f"the {listed['relation'].nunique()} relations with four or more templates: "
+                f"{len(table) // len(overall):,} prompts. A fact has {len(found) / len(listed):.2f} neurons "
+                f"on average, against the paper's {PAPER_COUNT}, and "
+                f"{len(listed) - found['fact'].nunique()} facts have none.",
+                "An effect is a relation's mean change of probability over its mean probability, averaged "
+                "over the relations. As in the paper, wrongly answered facts count, and neurons are tested "
+                "on the prompts that chose them. So this shows that the neurons move the answer, and not "
+                "that they are specific to the fact. The paper's figures are quoted second-hand. Its sum "
+                f"over 20 points is replaced by the adaptive integral with tolerance={TOLERANCE}.",
+            ],
+            ["effect", "overall"],
+        ),
+        Section(
+            "Relations",
+            f"Zeroing lowers the probability in {lowered} of {len(wide)} "
+            f"relations, and doubling raises it in {raised}.",
+            ["by-relation", "relations"],
+        ),
+        Section(
+            "Layers",
+            f"Layers {', '.join(map(str, sorted(late['layer'])))} hold {late[OURS].sum():.0%} of the "
+            "knowledge neurons.",
+            ["by-layer", "layers"],
+        ),
+        Section(
+            "EleutherAI's neurons",
+            "bert-base-uncased with their thresholds: 0.3 of a prompt's best score, in more than 0.3 of "
+            "the prompts. Their integral has 20 points, so a neuron near either threshold can fall on the "
+            "other side here.",
+            "agreement",
+        ),
+    ]
+    study.run.report("Knowledge neurons, reproduced", findings, sections)
+
+
+if __name__ == "__main__":
+    launch(main)

@@ -9,8 +9,11 @@ from .editing.weights import Edit as Edit
 from .editing.weights import erase as erase
 from .evidence.chance import against_chance as against_chance
 from .evidence.knowing import knows as knows
+from .evidence.locating import locate as locate
 from .evidence.roles import mean_by_role as mean_by_role
 from .evidence.statistics import summarise as summarise
+from .evidence.verdict import Verdict as Verdict
+from .evidence.verifying import verify as verify
 from .facts.corpus import read_corpus as read_corpus
 from .facts.fact import Fact as Fact
 from .facts.load import load_facts as load_facts

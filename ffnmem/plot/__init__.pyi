@@ -3,6 +3,7 @@ from .attribution import attribution_map as attribution_map
 from .attribution import top_neurons as top_neurons
 from .editing import edit_answers as edit_answers
 from .editing import edit_scores as edit_scores
+from .evidence import verdict as verdict
 from .memories import contrast as contrast
 from .memories import ffn_walk as ffn_walk
 from .memories import logit_lens as logit_lens

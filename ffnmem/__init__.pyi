@@ -44,6 +44,7 @@ from .pipeline.probing import probe as probe
 from .pipeline.reporting import Section as Section
 from .pipeline.reporting import report as report
 from .pipeline.run import Run as Run
+from .pipeline.studying import study as study
 from .splitting import splits as splits
 
 __version__: str

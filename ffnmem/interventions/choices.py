@@ -16,7 +16,7 @@ def chosen(name: str, values: Name | Iterable[Name], known: Collection[Name]) ->
         raise ValueError(f"No {name} was given. Choose from: {', '.join(known)}.")
     for value in listed:
         check_choice(name, value, known)
-    return list(dict.fromkeys(listed))  # type: ignore[arg-type]
+    return list(dict.fromkeys(listed))
 
 
 def indices(name: str, values: int | Iterable[int], count: int) -> list[int]:

@@ -96,7 +96,7 @@ def _positions(prompt: Prompt, places: Places) -> Sequence[int]:
     check_choice("place", places, (*get_args(At), "others"))
     if places == "others":
         return sorted(set(range(len(prompt))) - set(prompt.positions("subject")))
-    return prompt.positions(places)  # type: ignore[arg-type]
+    return prompt.positions(places)
 
 
 def _measure(

@@ -35,6 +35,7 @@ def corruption(
         prompt.positions("subject")
     if swap is None:
         return partial(_noisy, model, samples, noise, seed)
+    swap = swap if isinstance(swap, Mapping) else _subjects(swap)
     return {prompt: _swapped(model, prompt, swap) for prompt in prompts}.__getitem__
 
 

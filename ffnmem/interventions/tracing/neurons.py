@@ -47,7 +47,8 @@ def trace_neurons(
     positions = {prompt: prompt.positions(at) for prompt in prompts}
     given = None if neurons is None else pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
     if given is None:
-        check_rows(len(prompts) * min(top_k or np.inf, model.n_layers * model.n_neurons))
+        every = model.n_layers * model.n_neurons
+        check_rows(len(prompts) * min(top_k or every, every))
 
     tables = []
     with progress("Tracing neurons", len(prompts)) as advance:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import numpy as np
 import torch
@@ -43,7 +42,8 @@ class Pair:
     def shared_start(self) -> int:
         """How many positions the two inputs have in common before they first differ."""
         clean, corrupted = self.clean.prompt, self.corrupted.prompt
-        return min(clean.subject[0], len(commonprefix([clean.ids, corrupted.ids])))
+        start = clean.subject[0]
+        return next((p for p in range(start) if clean.ids[p] != corrupted.ids[p]), start)
 
     def sources(self, positions: Sequence[int]) -> dict[int, int]:
         """For each corrupted position, the one of these clean positions that restores it."""

@@ -48,7 +48,10 @@ def measured(
 
 
 def estimated(pair: Pair, cells: Sequence[Cell]) -> Float[ndarray, " cell"]:
-    """First order in the log-probability (attribution patching)."""
+    """First order in the log-probability (attribution patching), capped where that would run away.
+
+    An estimate may pass the clean run's log-probability only while it is within one nat of the corrupted.
+    """
     terms = {site: pair.first_order(site).sum(-1).cpu().numpy() for site in pair.corrupted.gradients}
     gains = [
         terms[cell.site][
@@ -56,7 +59,8 @@ def estimated(pair: Pair, cells: Sequence[Cell]) -> Float[ndarray, " cell"]:
         ].sum()
         for cell in cells
     ]
-    return np.minimum(pair.corrupted.logprob + np.array(gains, dtype=float), 0.0)
+    ceiling = min(max(pair.clean.logprob, pair.corrupted.logprob + 1), 0.0)
+    return np.minimum(pair.corrupted.logprob + np.array(gains, dtype=float), ceiling)
 
 
 def _variants(

@@ -12,6 +12,7 @@ from ffnmem.editing.moments import Ordinary
 from ffnmem.editing.values import Located, optimise_values, swap_embeddings
 from ffnmem.editing.weights import Edit, Update, updated
 from ffnmem.errors import check_choice, check_count
+from ffnmem.evidence.locating import locate
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.interventions.choices import indices
@@ -24,8 +25,8 @@ logger = logging.getLogger("ffnmem")
 
 _DEFAULTS: dict[str, dict[str, float]] = {
     "rome": {"prefixes": 20, "steps": 20, "clamp": 3.0, "caution": 0.0, "lookalikes": 20},
-    "memit": {"prefixes": 5, "steps": 20, "clamp": 5.0, "caution": 0.5, "lookalikes": 20},
-    "neurons": {"prefixes": 2, "steps": 20, "clamp": 5.0, "k": 20},
+    "memit": {"prefixes": 5, "steps": 10, "clamp": 5.0, "caution": 0.5, "lookalikes": 20},
+    "neurons": {"prefixes": 2, "steps": 10, "clamp": 5.0, "k": 20},
     "swap": {"k": 20},
 }
 
@@ -150,8 +151,6 @@ def _located(
     facts = list(dict.fromkeys(rewrite.fact for group in groups for rewrite in group))
     neurons = options.neurons
     if neurons is None:
-        from ffnmem.evidence.locating import locate
-
         own = [(fact.prompt, *fact.paraphrases)[own_prompt(model, fact).wording] for fact in facts]
         bare = [replace(f, prompt=p, paraphrases=(), id=str(f.id)) for f, p in zip(facts, own, strict=True)]
         neurons = locate(model, bare, k=int(options["k"]), seed=options.seed)

@@ -133,10 +133,10 @@ def updated(model: Model, updates: Mapping[int, Update]) -> Iterator[None]:
         stack.callback(model.cache.clear)
         for layer, update in updates.items():
             values, neurons = model.values(layer), update.neurons.to(model.device)
-            old = values[neurons]
-            stack.callback(values.index_put_, (neurons,), old)
+            old = values.index_select(0, neurons)
+            stack.callback(values.index_copy_, 0, neurons, old)
             change = linear(update.keys.to(model.device), update.values.T.to(model.device))
-            values[neurons] = (old + change).to(values.dtype)
+            values.index_copy_(0, neurons, change.add_(old).to(values.dtype))
         model.cache.clear()
         yield
 

@@ -13,12 +13,12 @@ from ffnmem.model.relevance import direct_paths
 def direct(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """a · v · the answer's unembedding: what the neuron adds to the answer's logits by the residual stream.
 
-    The value v passes every norm on its way, each at the scale that it has on this prompt.
+    The value v passes every norm on its way, each at the scale that it has on this prompt. Logits are
+    measured from the vocabulary's mean, because raising them all changes no probability.
     """
     with direct_paths(batch.model):
-        return gradient(batch, request, _margin)
+        return gradient(batch, request, _centred_logits)
 
 
-def _margin(prompt: Prompt, log_probs: Float[Tensor, "answer vocabulary"]) -> Tensor:
-    """This favours the answer's logits and no others, even where the answer is certain."""
+def _centred_logits(prompt: Prompt, log_probs: Float[Tensor, "answer vocabulary"]) -> Tensor:
     return log_probs[range(len(prompt.targets)), list(prompt.targets)].sum() - log_probs.mean(1).sum()

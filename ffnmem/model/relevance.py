@@ -14,6 +14,7 @@ from transformer_lens.model_bridge.generalized_components import NormalizationBr
 
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
+from ffnmem.model.readout import norm_after_ffn
 
 
 @contextmanager
@@ -32,16 +33,8 @@ def relevance_rules(model: Model) -> Iterator[None]:
 
 @contextmanager
 def direct_paths(model: Model) -> Iterator[None]:
-    """Carry the gradient of the logits that an objective favours down the residual stream alone.
-
-    Each norm's scale is held, and no gradient passes through attention or through a later neuron.
-    """
-
-    def favoured_only(_module: Any, _inputs: Any, logits: Tensor) -> None:
-        if logits.requires_grad:
-            logits.register_hook(lambda gradient: (gradient > 0).to(gradient.dtype))
-
-    with _held_norms(model), model.bridge.unembed.register_forward_hook(favoured_only), ExitStack() as stack:
+    """Hold each norm's scale, and let no gradient through attention or through a later neuron."""
+    with _held_norms(model), ExitStack() as stack:
         for layer in range(model.n_layers):
             stack.enter_context(model.network.hook("channels", layer, Tensor.detach))
             stack.enter_context(model.network.hook("neurons", layer, Tensor.detach))
@@ -59,11 +52,12 @@ def stream_with(
 
     Gemma 2 and OLMo 2 normalise what the FFN adds, here by the scale of the whole. BERT normalises the sum.
     """
-    block = model.network.blocks[layer]
-    if "ln2_post" in block.submodules:
-        norm = block.ln2_post.original_component
-        part = norm(part) * (_scale(model, norm, part) / _scale(model, norm, whole)).to(part.dtype)
-    return block.ln2.original_component(before + part) if model.masked else before + part
+    norm = norm_after_ffn(model, layer)
+    if norm is None:
+        return before + part
+    if model.masked:
+        return norm(before + part)
+    return before + norm(part) * (_scale(model, norm, part) / _scale(model, norm, whole)).to(part.dtype)
 
 
 @contextmanager

@@ -92,7 +92,11 @@ def test_direct_carries_each_value_through_the_norms_to_the_logit(architecture, 
 
     def expected(prompt, positions):
         seen, scores = inputs_of(judge, prompt), []
-        unembedding = judge.model.get_output_embeddings().weight[list(prompt.targets), None]
+        output = judge.model.get_output_embeddings()
+        rows = output.weight.expand(len(positions), -1, -1)
+        if architecture == "gemma2":  # the slope of its cap on the logits
+            rows = rows / (output(seen[names[output]]) / 5).cosh().square().transpose(1, 2)
+        unembedding = (rows[range(len(positions)), list(prompt.targets)] - rows.mean(1))[:, None]
         for layer in range(len(judge.blocks)):
             x = written(judge, prompt, layer, seen)
             if judge.masked:

@@ -55,6 +55,12 @@ def adaptive(model: ffnmem.Model, peers: Peers, peak: float, sample: int) -> Non
         print(f"  {off:.2%} from steps={STEPS}; tensors peak at {memory / 1e6:.0f} MB")
 
 
+def throughput(model: ffnmem.Model, peers: Peers, peak: float, sample: int) -> None:
+    """The same over enough prompts to fill each round's passes."""
+    work = partial(ffnmem.attribute, model, one_token_facts(model, 64), method="integrated_gradients")
+    ours_timed(f"{model.name}, 64 prompts, adaptive integrated gradients", work, peak)
+
+
 def steps(model: ffnmem.Model, peers: Peers, peak: float, sample: int) -> None:
     """The paper's 20 points on one prompt."""
     fact = TEN_TOKENS[model.name]
@@ -129,7 +135,7 @@ def agree(tool: str, difference: Tensor, allowed: float) -> float:
     return difference.item()
 
 
-WORKS = {"adaptive": adaptive, "steps": steps, "ablation": ablation}
+WORKS = {work.__name__: work for work in (adaptive, throughput, steps, ablation)}
 
 
 def main() -> None:

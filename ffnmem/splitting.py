@@ -79,6 +79,7 @@ class Splitting:
     whole: Never split. The result is still saved, reused and recorded.
     together: Items with equal `together(item)` share a chunk, such as the facts of one relation. Items keep
         their order, so input that is sorted by this key splits best.
+    together_if: `together` holds only if `together_if(arguments)`.
     prepare: `prepare(model, arguments)` sees the whole input once and returns the arguments to replace, such
         as `{"controls": arguments["facts"]}` for a default that depends on all the facts.
     stream: The argument is a corpus. It is read a chunk of texts at a time, and `merge` gets two results at
@@ -91,6 +92,7 @@ class Splitting:
     over: str | None = None
     whole: bool = False
     together: Callable[[Any], Hashable] | None = None
+    together_if: Callable[[Arguments], bool] | None = None
     prepare: Callable[[Any, Arguments], Arguments] | None = None
     stream: bool = False
     part: Callable[..., Any] | None = None

@@ -116,6 +116,5 @@ def _rivals(model: Model, prompt: Prompt, outcome: Outcome, relation: _Relation)
 
     subjects = sorted(s for s, own in relation.answers.items() if s is not None and not own & true)
     drawn = np.random.default_rng(seed_for(0, fact.id)).permutation(len(subjects))[:_OTHER_SUBJECTS]
-    wording = replace(fact, prompt=(fact.prompt, *fact.paraphrases)[prompt.wording], paraphrases=())
-    swapped = [p for i in drawn for p in encode_fact(model, wording.with_subject(subjects[i]))]
+    swapped = [p for i in drawn for p in encode_fact(model, prompt.alone.with_subject(subjects[i]))]
     return rivals + swapped if swapped else None

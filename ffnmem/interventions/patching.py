@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import pandas as pd
-import torch
+from jaxtyping import Float, Int
+from numpy import ndarray
+from torch import Tensor
 
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.interventions.effects import measure
@@ -38,9 +40,20 @@ def patch(model: Model, fact: Facts, source: Fact, neurons: Neurons, *, at: At =
 
     def changed(prompt: Prompt) -> Variant:
         donor, activations = donors.get(prompt.wording) or donors[min(donors)]
-        shift = activations[:, torch.tensor(matching(prompt, donor, at))]
-        return Variant(prompt, change_neurons(pairs[prompt.fact.id], prompt.positions(at), shift=shift))
+        return patched(prompt, donor, activations, pairs[prompt.fact.id], at)
 
     both = measure(model, prompts + crossed, changed)
     own, other = both[: len(prompts)], both[len(prompts) :].reset_index(drop=True)
     return own.assign(source_prob_before=other["prob_before"], source_prob_after=other["prob_after"])
+
+
+def patched(
+    prompt: Prompt,
+    donor: Prompt,
+    activations: Float[Tensor, "layer position neuron"],
+    pairs: Int[ndarray, "neuron 2"],
+    at: At,
+) -> Variant:
+    """The prompt with the donor's `activations` in the given neurons."""
+    shift = activations[:, matching(prompt, donor, at)]
+    return Variant(prompt, change_neurons(pairs, prompt.positions(at), shift=shift))

@@ -6,7 +6,7 @@ what its variant is batched with.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
@@ -28,8 +28,12 @@ P = TypeVar("P", bound=Passage)
 
 # Enough rows for a CPU's matrix products to reach their peak, and few enough to stay in its cache.
 _CPU_TOKENS = 1024
-# What one more pass costs, in tokens: each pass streams all the weights from memory.
-_PASS_COST = {"cpu": 32, "gpu": 2048}
+# What one more pass costs, in tokens: it streams all the weights from memory, and runs every block's Python.
+_PASS_COST = {"cpu": 96, "gpu": 2048}
+
+
+class _Seen(Exception):
+    """Ends a scan's pass once the last layer has been observed."""
 
 
 class Batch(Generic[P]):
@@ -97,7 +101,7 @@ class Batch(Generic[P]):
         saved = sum(depth * len(b.variant.prompt) - (depth - b.layer) * b.width for b in branches)
         if gradient:
             saved += sum((depth - b.layer) * b.start for b in branches)
-        return saved > depth * (sum(map(len, self.prompts)) + _pass_cost(self.model))
+        return saved > depth * (sum(map(len, self.prompts)) + _pass_cost(self.model) // 2)
 
 
 def batches(model: Model, prompts: Iterable[P], description: str = "Running the model") -> Iterator[Batch[P]]:
@@ -153,14 +157,16 @@ def scan(
 
     def show(rows: Sequence[P], layer: int, x: Tensor) -> None:
         observe(rows, layer, x.view(len(rows), -1, x.shape[-1]))
+        if layer == layers[-1]:
+            raise _Seen
 
     for batch in batches(model, prompts, "Reading text"):
         for group in _passes(model, _unchanged(batch.prompts), gradient=False):
             rows = [batch.prompts[branch.prompt] for branch in group]
-            with model.network.running(), ExitStack() as stack:
+            with model.network.running(), ExitStack() as stack, suppress(_Seen):
                 for layer in layers:
                     stack.enter_context(model.network.hook(site, layer, partial(show, rows, layer)))
-                Pass(model, group).forward(stop=layers[-1] + 1, trim=False)
+                Pass(model, group).forward(trim=False)
 
 
 def _unchanged(prompts: Sequence[Passage]) -> list[Branch]:

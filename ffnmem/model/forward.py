@@ -77,13 +77,13 @@ class Pass:
             np.array([position for v in self.variants for position in v.prompt.answer], dtype=int),
         )
 
-    def forward(self, stop: int | None = None, trim: bool = True) -> Float[Tensor, "answer model"]:
-        """Run the blocks below `stop`, and return the residual stream at the answers' positions."""
+    def forward(self, *, trim: bool = True) -> Float[Tensor, "answer model"]:
+        """The last residual stream at the answers. `trim` spares the last block the other tokens."""
         prompts, device = [variant.prompt for variant in self.variants], self.model.device
         state, calls = embed(self.model, [max(prompts, key=len)] if self.trunk else prompts)
         live = np.searchsorted([b.layer for b in self.branches], np.arange(self.model.n_layers), side="right")
         count = 0
-        for layer in range(self.branches[0].layer, stop or self.model.n_layers):
+        for layer in range(self.branches[0].layer, self.model.n_layers):
             if live[layer] > count:
                 joining = np.arange(count, live[layer])
                 rows = Rows(self.spans, live[layer], device)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from jaxtyping import Float
@@ -49,6 +49,12 @@ class Prompt(Passage):
     wording: int
     text: str
     subject: tuple[int, ...]
+
+    @property
+    def alone(self) -> Fact:
+        """The fact in this wording only, under the same id."""
+        typed = (self.fact.prompt, *self.fact.paraphrases)[self.wording]
+        return replace(self.fact, prompt=typed, paraphrases=(), id=str(self.fact.id))
 
     def positions(self, at: At) -> tuple[int, ...]:
         check_choice("at", at, get_args(At))

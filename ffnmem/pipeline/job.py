@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,9 @@ class Job:
 
     @property
     def splitting(self) -> Splitting:
-        return splitting_of(self.verb)
+        rules = splitting_of(self.verb)
+        apart = rules.together_if is not None and not rules.together_if(self.arguments)
+        return replace(rules, together=None) if apart else rules
 
     def compute(self, model: Any, piece: Any) -> Outcome:
         """Run the verb with `piece` in place of the whole input."""

@@ -1,6 +1,6 @@
 """The parts of a probe. Each runs one experiment on one wording, and says what came out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 from ffnmem import plot
 from ffnmem.attribution.ranking import attribute
 from ffnmem.evidence.chance import against_chance
+from ffnmem.evidence.verdict import Verdict
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact
 from ffnmem.interventions.tracing.states import trace
@@ -28,17 +29,29 @@ class Part:
     title: str
     text: list[str]
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    figures: dict[str, tuple[Callable[..., Any], str]] = field(default_factory=dict)
+    figures: Mapping[str, tuple[Callable[..., Any], str]] = field(default_factory=dict)
     listing: pd.DataFrame | None = None
     cards: Cards | None = None
+
+
+def verdict_part(verdict: Verdict) -> Part:
+    tables = {"located": verdict.neurons, "effects": verdict.effects, "summary": verdict.summary}
+    figures = {"verdict": (plot.verdict, "summary")}
+    return Part(
+        "Is the fact stored in its neurons?",
+        verdict.sentences[1:],
+        tables | {"labels": verdict.labels},
+        figures,
+    )
 
 
 def neurons_part(model: Model, fact: Fact) -> Part:
     neurons = attribute(model, fact)
     places = attribute(model, fact, method="gradient", at="all", top_k=MAPPED, by_position=True)
     text = (
-        "A score is the exact fall of the answer's log-probability, in nats, when that neuron alone is zeroed "
-        f"where the answer is predicted. The map sums the {MAPPED:,} best estimates at any token."
+        "These support the answer most, whatever else they do. A score is the exact fall of the answer's "
+        "log-probability, in nats, when that neuron alone is zeroed where the answer is predicted. The map "
+        f"sums the {MAPPED:,} best estimates at any token."
     )
     return Part(
         "Top neurons",

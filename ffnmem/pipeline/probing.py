@@ -3,16 +3,18 @@
 import base64
 import io
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from ffnmem.evidence.knowing import knows
+from ffnmem.evidence.verdict import Verdict
+from ffnmem.evidence.verifying import verify
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact
+from ffnmem.interventions.score import score
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import encode, encode_fact
 from ffnmem.pipeline import manifest, parts
@@ -27,6 +29,7 @@ class Probe:
     """What `probe` found. It prints as text, shows its figures in a notebook, and saves as a report."""
 
     fact: Fact
+    verdict: Verdict
     findings: list[str]
     parts: list[Part]
     model: dict[str, Any]
@@ -54,9 +57,7 @@ class Probe:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the tables, the figures and the report, and return the path of `report.html`."""
         run = Run(folder)
-        with manifest.editing(run.folder) as listed:  # an earlier probe's trace is not this fact's
-            listed["results"].pop("trace", None)
-            listed["figures"].pop("trace_map", None)
+        run.forget("trace", "trace_map")  # an earlier probe's, if this fact has no subject
         return run.report(self.title, self.findings, self.add_to(run))
 
     def add_to(self, run: Run, prefix: str = "") -> list[Section]:
@@ -83,28 +84,28 @@ class Probe:
 def probe(model: Model, fact: Fact, *, corpus: Corpus | None = None, seed: int = 0) -> Probe:
     """Find a fact's neurons, test them, trace the fact, and show what the top neurons respond to.
 
-    The verdict uses all the fact's wordings, and the other parts its first usable one. `corpus` is the text in
-    which the neurons' triggers are sought, by default the package's own.
+    The verdict uses all the fact's wordings, and the other parts its first usable one. `corpus` is the text
+    in which the neurons' triggers are sought, by default the package's own.
     """
     if not isinstance(fact, Fact):
         raise ValueError(f"probe takes one Fact, not a {type(fact).__name__}. For many facts, use study.")
     prompt = (encode_fact(model, fact) or encode(model, fact))[0]
-    wording = replace(
-        fact, prompt=(fact.prompt, *fact.paraphrases)[prompt.wording], paraphrases=(), id=str(fact.id)
-    )
-    known = knows(model, fact)
-    if not known["prob"].iloc[0]:
+    if not score(model, prompt.alone)["prob"].iloc[0]:
         raise ValueError(
             f"{model.name} gives {fact.answer[:40]!r} no probability at all. Is that the answer?"
         )
     with progress("Probing", None):
-        top = parts.neurons_part(model, wording)
+        top = parts.neurons_part(model, prompt.alone)
         neurons = top.tables["neurons"]
-        found = [top, parts.ablation_part(model, wording, neurons, seed)]
+        memories = parts.memories_part(
+            model, prompt.alone, neurons, corpus
+        )  # early: the corpus may be broken
+        verdict = verify(model, fact, seed=seed)
+        found = [parts.verdict_part(verdict), top, parts.ablation_part(model, prompt.alone, neurons, seed)]
         if prompt.subject:
-            found.append(parts.trace_part(model, wording, len(prompt), seed))
-        found.append(parts.memories_part(model, wording, neurons, corpus))
-    return Probe(fact, [_answer(model, known.iloc[0])], found, manifest.describe_model(model), seed)
+            found.append(parts.trace_part(model, prompt.alone, len(prompt), seed))
+    findings = [_answer(model, verdict.known.iloc[0]), verdict.sentences[0]]
+    return Probe(fact, verdict, findings, [*found, memories], manifest.describe_model(model), seed)
 
 
 def _answer(model: Model, row: pd.Series) -> str:
@@ -112,7 +113,7 @@ def _answer(model: Model, row: pd.Series) -> str:
     if row["correct"]:
         return f"{model.name} answers “{row['prompt']}” correctly: {given}."
     if row["known"]:
-        return f"{model.name} predicts “{row['prediction']}”, but prefers the right answer to its rivals: {given}."
+        return f"{model.name} predicts “{row['prediction']}”, but ranks the answer above its rivals: {given}."
     return (
         f"{model.name} does not know this fact: it predicts “{row['prediction']}”, and {given}. "
         "The neurons below support an answer that the model doesn't give."

@@ -102,6 +102,15 @@ class Run:
             store.write(block_path(self.folder, name), content)
             listed["blocks"][name] = {"hash": digest(content)}
 
+    def forget(self, *names: str) -> None:
+        """Take the tables, figures and blocks of these names out of the report. Their files stay."""
+        with manifest.editing(self.folder) as listed:
+            for name in names:
+                for kind in ("results", "figures", "blocks"):
+                    listed[kind].pop(name, None)
+            for section in listed["report"].get("sections", []):
+                section["show"] = [name for name in section["show"] if name not in names]
+
     def report(
         self,
         title: str | None = None,

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import ffnmem
+from ffnmem import Fact, cli
+from ffnmem.pipeline.asking import fact_for
+from tests import planted
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["ffnmem", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, capsys.readouterr()
+
+    return run
+
+
+def test_probe_says_first_that_the_fact_is_unknown_and_saves_a_report(command, tiny_folder, tmp_path):
+    code, printed = command("probe", "法国的首都是", "--model", tiny_folder("bert"))
+    assert code == 0
+    assert printed.out.startswith("bert does not know this fact")
+    assert printed.err.splitlines() == ["Using the bundled fact capital/France/zh, whose answer is 巴黎."]
+    folder = tmp_path / "out" / "法国的首都是"
+    drawn = {path.stem for path in folder.glob("figures/*.png")}
+    assert drawn == {"verdict", "top_neurons", "attribution_map", "ablation_curve", "trace_map", "logit_lens"}
+    assert set(pd.read_parquet(folder / "tables/ablation.parquet")["k"]) == {1, 2, 5, 10, 20, 50, 100}
+
+    (folder / "figures/verdict.png").unlink()
+    assert command("report", folder)[0] == 0
+    assert (folder / "figures/verdict.png").exists()
+
+
+def test_a_probe_shows_users_text_as_text(tiny):
+    page = ffnmem.probe(tiny("gpt2"), Fact("<b>$x$ is", "=1"))._repr_html_()
+    assert "&lt;b&gt;$x$ is" in page
+    assert "<b>$x$" not in page
+    assert page.count("<img") == 5
+
+
+def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp_path):
+    facts = [*planted.FACTS[:4], Fact("[X] likes", "durians", subject="Farmer Zoe", id="odd")]
+    rows = [(f.id, prompt, f.answer, f.subject, f.relation) for f in facts for prompt in f.prompts]
+    table = pd.DataFrame(rows, columns=["id", "prompt", "answer", "subject", "relation"])
+    table.to_csv(tmp_path / "facts.csv", index=False)
+    code, printed = command("study", "facts.csv", "--model", planted.save(tmp_path / "m"), "--out", "run")
+    assert code == 0
+    assert printed.out.startswith("Verdicts on 4 facts: 3 fact-specific, 1 subject")
+    assert "1 more were left out" in printed.out
+    assert {path.stem for path in tmp_path.glob("run/figures/*.png")} == {"verdict", "trace"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["probe", "a", "--answer", " "], "answer to 'a' is empty"),
+        (["probe", "a", "--model", "./nowhere"], "no folder"),
+        (["probe", "a", "--corpus", "nothing.txt"], "nothing.txt"),
+        (["study", "nothing.csv", "--model", "m", "--out", "o"], "nothing.csv"),
+        (["report", "."], "not a run folder"),
+    ],
+)
+def test_a_mistake_is_one_line(command, arguments, cause):
+    message = command(*arguments)[0]
+    assert cause in message
+    assert "\n" not in message
+
+
+def test_help_loads_neither_torch_nor_pandas():
+    check = "import sys, ffnmem.cli; sys.exit('torch' in sys.modules or 'pandas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_typed_prompt_finds_its_bundled_fact_unless_the_answer_differs(tiny):
+    fact = fact_for(tiny("bert"), "法国的首都是[MASK]。", None, None)[0]
+    assert (fact.answer, fact.subject, len(fact.prompts)) == ("巴黎", "法国", 6)
+    assert fact_for(tiny("bert"), "法国的首都是", "伦敦", None) == (Fact("法国的首都是", "伦敦"), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "answer"),
+    [
+        ("google-bert/bert-base-chinese", "故宫位于中国的首都", "北京"),
+        ("openai-community/gpt2", "President Barack", "Obama"),
+    ],
+)
+def test_without_an_answer_the_models_own_is_used(real, name, prompt, answer):
+    assert fact_for(real(name), prompt, None, None)[0].answer == answer

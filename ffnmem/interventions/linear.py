@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
@@ -14,12 +13,12 @@ from torch import Tensor
 
 from ffnmem.facts.corpus import Corpus, read_corpus
 from ffnmem.facts.fact import Facts
+from ffnmem.interventions.choices import indices
 from ffnmem.interventions.effects import effect_table
 from ffnmem.model.engine import run, scan
 from ffnmem.model.kernels import matrix
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.neurons import as_pairs
 from ffnmem.model.prompts import Excerpt, Prompt, encode, excerpts
 from ffnmem.model.reading import ordinary_positions, ordinary_text
 from ffnmem.model.variants import Outcome, Variant
@@ -157,12 +156,7 @@ def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[T
 
 
 def _checked(model: Model, layers: Layers) -> list[int]:
-    if layers is None:
-        return list(range(model.n_layers))
-    listed = list(layers) if isinstance(layers, Iterable) else [layers]
-    if not listed or not all(isinstance(layer, Integral) for layer in listed):
-        raise ValueError(f"layers must be one or more whole numbers, not {layers!r}.")
-    return as_pairs(model, [(layer, 0) for layer in listed])[:, 0].tolist()
+    return indices("layer", range(model.n_layers) if layers is None else layers, model.n_layers)
 
 
 def _sites(model: Model) -> list[Site]:

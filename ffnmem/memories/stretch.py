@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt64
 from numpy import ndarray
 from torch import Tensor
 
 from ffnmem.memories.leaders import BLOCK, Leaders
-from ffnmem.memories.tally import Tally, used_places
+from ffnmem.memories.tally import Tally, earliest_twins, used_places
 from ffnmem.model.engine import scan
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Excerpt, excerpts
@@ -89,6 +89,8 @@ class Stretch:
         places = np.empty(values.shape, dtype=np.int32)
         for layer, members in self._members.items():
             values[members], places[members] = self._leaders[layer].settle()
+        views = np.concatenate([np.empty(0, np.uint64), *map(self._views, self._start_of)])
+        places = earliest_twins(places, views)
         used, renumbered = used_places(places.ravel(), self._starts[-1])
         best = pd.DataFrame({"activation": values.ravel(), "place": renumbered})
         if search.shading:
@@ -96,7 +98,7 @@ class Stretch:
             best[["pieces", "activations"]] = pd.DataFrame(shades, dtype=object)
         totals = pd.DataFrame({"sum": self._totals[0], "fired": self._totals[1]})
         tokens = sum(len(ordinary_positions(model, excerpt)) for excerpt in inputs)
-        return Tally(totals, best, self._describe(used), texts, tokens)
+        return Tally(totals, best, self._describe(used).assign(view=views[used]), texts, tokens)
 
     def _observe(self, rows: Sequence[Excerpt], layer: int, x: Float[Tensor, "row position neuron"]) -> None:
         if self._rows is None or self._rows[0] is not rows:
@@ -127,6 +129,11 @@ class Stretch:
         filled = np.pad(both, [(0, 0), (0, -both.shape[1] % BLOCK)], mode="edge")
         tokens, places = torch.from_numpy(filled).to(self.model.device, torch.int32)
         return tokens, places, both.shape[1]
+
+    def _views(self, excerpt: Excerpt) -> UInt64[ndarray, " token"]:
+        """A hash for each of an input's own tokens, of its position and of the tokens that it can see."""
+        own = pd.util.hash_array(np.array(excerpt.ids, dtype=np.int64) + (np.arange(len(excerpt)) << 32))
+        return (own + own.sum() if self.model.masked else own.cumsum())[excerpt.body]
 
     def _describe(self, places: Int[ndarray, " place"]) -> pd.DataFrame:
         rows = []

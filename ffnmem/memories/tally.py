@@ -13,7 +13,8 @@ class Tally:
     totals: A row for each neuron, with the `sum` of its activations and the count of tokens it `fired` on.
     best: The same number of rows for each neuron in turn, best first: `activation`, and `place`, which is
         a row of `places` or −1 for an empty rank.
-    places: The tokens that `best` names, in order. `text` counts from the first of these texts.
+    places: The tokens that `best` names, in order. `text` counts from the first of these texts, and
+        `view` is a hash of all that the model sees from the token.
     """
 
     totals: pd.DataFrame
@@ -36,7 +37,8 @@ def join(earlier: Tally, later: Tally) -> Tally:
     moved = later.best["place"].where(later.best["place"] < 0, later.best["place"] + len(earlier.places))
     best = pd.concat([earlier.best, later.best.assign(place=moved)]).take(rows.ravel())
     places = pd.concat([earlier.places, later.places.assign(text=later.places["text"] + earlier.texts)])
-    used, renumbered = used_places(best["place"].to_numpy(), len(places))
+    place = earliest_twins(best["place"].to_numpy().reshape(count, top_k), places["view"].to_numpy())
+    used, renumbered = used_places(place.ravel(), len(places))
     return Tally(
         earlier.totals + later.totals,
         best.assign(place=renumbered).reset_index(drop=True),
@@ -44,6 +46,20 @@ def join(earlier: Tally, later: Tally) -> Tally:
         earlier.texts + later.texts,
         earlier.tokens + later.tokens,
     )
+
+
+def earliest_twins(place: np.ndarray, views: np.ndarray) -> np.ndarray:
+    """Where a row of places names n with the same view, name the first n of that view instead, in order.
+
+    Such twins tie, as "The capital" does wherever it opens a text, but their rounding varies with the batch.
+    """
+    order = np.argsort(views, kind="stable")
+    first, last = (np.searchsorted(views[order], views, side) for side in ("left", "right"))
+    row, rank = np.nonzero(np.append(last - first > 1, False)[place])
+    twins = pd.DataFrame({"row": row, "first": first[place[row, rank]]})
+    place = place.copy()
+    place[row, rank] = order[twins["first"] + twins.groupby(["row", "first"]).cumcount()]
+    return place
 
 
 def used_places(place: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -29,7 +29,8 @@ def _search(model: Model, neurons: Neurons | None, arguments: Arguments) -> Sear
     if not isinstance(threshold, Real) or not math.isfinite(threshold):
         raise ValueError(f"threshold must be a finite number, not {threshold!r}.")
     pairs = pairs_or_all(model, neurons)
-    return Search(pairs, np.full(len(pairs), -1.0 if arguments["lowest"] else 1.0), top_k, threshold, shading)
+    signs = np.full(len(pairs), -1.0 if arguments["lowest"] else 1.0)
+    return Search(pairs, signs, top_k, float(threshold), shading)
 
 
 def _part(model: Model, neurons: Neurons | None, corpus: Corpus | None, **options: Any) -> Tally:
@@ -91,6 +92,7 @@ def trigger_table(search: Search, tally: Tally) -> pd.DataFrame:
         raise ValueError("The corpus has no token to read: a causal model's first one is left out.")
     best = tally.best[tally.best["place"] >= 0]
     row, rank = np.divmod(best.index.to_numpy(), search.top_k)
+    places = tally.places.drop(columns="view")
     rate = tally.totals["fired"].to_numpy() / tally.tokens
     return pd.DataFrame(
         {
@@ -98,10 +100,11 @@ def trigger_table(search: Search, tally: Tally) -> pd.DataFrame:
             "neuron": search.pairs[row, 1],
             "rank": rank + 1,
             "activation": best["activation"].to_numpy() * search.signs[row],
-            **{name: column.array.take(best["place"].to_numpy()) for name, column in tally.places.items()},
+            **{name: column.array.take(best["place"].to_numpy()) for name, column in places.items()},
             "firing_rate": rate[row],
             "mean": tally.totals["sum"].to_numpy()[row] / tally.tokens,
             "dead": rate[row] == 0,
             **{name: best[name].to_numpy() for name in ("pieces", "activations") if search.shading},
-        }
+        },
+        copy=False,
     )

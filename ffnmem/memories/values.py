@@ -67,7 +67,7 @@ def project_values(
 
     distinct, index = np.unique(ids.ravel(), return_inverse=True)
     labels = pd.array([model.vocabulary.text([token]) for token in distinct.tolist()], dtype="str")
-    neuron, place, rank = np.indices(shape).reshape(3, -1)
+    neuron, side, rank = np.indices(shape).reshape(3, -1)
     table = pd.DataFrame(
         {
             "layer": pairs[neuron, 0],
@@ -75,18 +75,21 @@ def project_values(
             "rank": rank + 1,
             "token": labels.take(index),
             "logit": logits.ravel(),
-            "direction": pd.array(directions, dtype="str").take(place),
+            "direction": pd.array(directions, dtype="str").take(side),
             "token_id": ids.ravel(),
         }
     )
     if prompts:
-        table["rise"] = _rise(model, prompts, pairs, ids.reshape(len(pairs), len(directions) * top_k)).ravel()
+        table["rise"] = measure_rise(
+            model, prompts, pairs, ids.reshape(len(pairs), len(directions) * top_k)
+        ).ravel()
     return table
 
 
-def _rise(
+def measure_rise(
     model: Model, prompts: list[Prompt], pairs: Int[ndarray, "neuron 2"], ids: Int[ndarray, "neuron token"]
 ) -> Float[ndarray, "neuron token"]:
+    """The mean change of each token's log-probability at the answers when its neuron is raised by 1 there."""
     total, one = np.zeros(ids.shape), torch.tensor(1.0)
     for batch in batches(model, prompts, "Raising neurons"):
         batch.keep_trunk()

@@ -40,8 +40,8 @@ class Cards:
     def __repr__(self) -> str:
         lines = []
         for card in self._cards():
-            best, tokens = card["triggers"][0], ", ".join(repr(row["token"]) for row in card["promoted"][:5])
-            fired = f"{best['token']!r} in {best['context']!r}"
+            best, tokens = card["best"], ", ".join(repr(row["token"]) for row in card["promoted"][:5])
+            fired = "nothing in the corpus" if best["dead"] else f"{best['token']!r} in {best['context']!r}"
             lines.append(
                 f"Layer {card['layer']}, neuron {card['neuron']}: fires on {fired}; promotes {tokens}"
             )
@@ -55,12 +55,16 @@ class Cards:
         cards: list[Any] = self.neurons.to_dict("records")
         for card in cards:
             key = card["layer"], card["neuron"]
-            card["triggers"] = triggers.get_group(key).to_dict("records")
+            found = triggers.get_group(key).to_dict("records")
+            # GELU nears 0 from below where a key matches worst, so only tokens that fire are shown.
+            card["best"], card["triggers"] = (
+                found[0],
+                [t for t in found if card["sign"] * t["activation"] > 0],
+            )
             for direction in ("promoted", "suppressed"):
                 card[direction] = values.get_group((*key, direction)).to_dict("records")
-            peak = abs(card["triggers"][0]["activation"]) or 1.0
             for trigger in card["triggers"]:
-                trigger["parts"] = _parts(trigger, card["sign"] / peak)
+                trigger["parts"] = _parts(trigger, 1 / card["best"]["activation"])
         return cards
 
 

@@ -66,8 +66,8 @@ def test_mistakes_are_named(tiny):
     model = tiny("gpt2")
     fit = ffnmem.fit_linear(model, TEXTS, layers=0)
     for options, message in [
-        ({"layers": [3]}, "out of range"),
-        ({"layers": []}, "one or more"),
+        ({"layers": [3]}, "from 0 to 2"),
+        ({"layers": []}, "No layer"),
         ({"layers": 1, "fit": fit}, "lacks"),
         ({"fit": fit, "corpus": TEXTS}, "not both"),
         ({"fit": fit[["layer"]]}, "fit_linear"),

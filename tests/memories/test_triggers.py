@@ -69,6 +69,16 @@ def test_leaders_break_ties_by_place_in_any_order_of_arrival(seed, top_k, blocks
     np.testing.assert_array_equal(leaders.settle()[1], np.argsort(-values, axis=0, kind="stable")[:top_k].T)
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
+@pytest.mark.parametrize("tokens", [32_768, 10])
+def test_equal_texts_tie_whatever_their_rounding(tiny, monkeypatch, architecture, tokens):
+    model, generator = tiny(architecture), torch.Generator().manual_seed(0)
+    monkeypatch.setattr(stretch, "TOKENS", tokens)
+    with model.network.hook("up", 0, lambda x: x + 1e-6 * torch.randn(x.shape, generator=generator)):
+        table = ffnmem.find_triggers(model, None, ["The capital of France"] * 6, top_k=4)
+    assert list(table["text"]) == [0, 1, 2, 3] * 3 * 48
+
+
 def test_a_silent_neuron_is_dead_and_its_ties_go_to_the_earliest_tokens(tiny, monkeypatch):
     model = tiny("gpt2")
     monkeypatch.setattr(stretch, "TOKENS", 60)

@@ -42,10 +42,21 @@ def test_text_stays_text_in_a_report(tiny, tmp_path, fact):
     block = cards._repr_html_()
     assert set(re.findall(r"<(\w+)", block)) <= {"div", "span", "style", "b", "br"}
     text = html.unescape(re.sub("<[^>]*>", "", block))
-    assert all(context in text for context in cards.triggers["context"])
-    assert block.count('class="card-trigger"') == len(cards.triggers)
+    fired = cards.triggers.query("activation > 0")
+    assert all(context in text for context in fired["context"])
+    assert "<script>" in text
+    assert block.count('class="card-trigger"') == len(fired)
     run.html("cards", cards)
     assert block in run.report().read_text("utf-8")
+
+
+def test_a_neuron_that_never_fires_has_no_triggers_to_show(tiny):
+    model = tiny("gpt2")
+    with model.network.hook("up", 2, lambda x: x - 100):
+        cards = ffnmem.neuron_cards(model, PAIRS[:1], corpus=CORPUS)
+    assert "No token of the corpus fires it" in cards._repr_html_()
+    assert 'class="card-trigger"' not in cards._repr_html_()
+    assert "fires on nothing" in repr(cards)
 
 
 def test_too_many_cards_are_refused(tiny, monkeypatch):

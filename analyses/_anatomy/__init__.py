@@ -1,0 +1,1 @@
+"""The claims that `ffn_anatomy.py` tests."""

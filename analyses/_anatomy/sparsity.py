@@ -1,0 +1,121 @@
+"""How many neurons fire, and which nonlinearity lets them die."""
+
+import json
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import torch
+from _common import Study
+from matplotlib.figure import Figure
+
+import ffnmem
+from _anatomy import twins
+from _anatomy.claim import CORPORA, Claim, Models, language_of, short
+from ffnmem.model.engine import scan
+from ffnmem.model.prompts import Excerpt, excerpts
+from ffnmem.model.reading import ordinary_positions
+from ffnmem.pipeline.digest import digest
+from ffnmem.plot.theme import themed
+
+TEXTS = {"en": 40, "zh": 10}
+RATES = (0.003, 0.03, 0.1)
+SEEDS, STEPS = 3, 600
+
+
+@ffnmem.splits(whole=True)
+def firing(model: ffnmem.Model, corpus: list[str]) -> pd.DataFrame:
+    """By layer, the share of neurons that fire on a token, and that never do. A gated one fires when open."""
+    counts, tokens = torch.zeros(model.n_layers, model.n_neurons), np.zeros(model.n_layers, dtype=int)
+
+    def count(rows: Sequence[Excerpt], layer: int, values: torch.Tensor) -> None:
+        for excerpt, row in zip(rows, values, strict=True):
+            own = ordinary_positions(model, excerpt)
+            counts[layer] += (row[own.start : own.stop] > 0).sum(0).cpu()
+            tokens[layer] += len(own)
+
+    inputs = sorted(excerpts(model, corpus, length=256), key=len)
+    scan(model, inputs, count, site="gate" if model.network.gated else "neurons")
+    shares = {"firing": counts.mean(1).numpy() / tokens, "never_fire": (counts == 0).float().mean(1).numpy()}
+    return pd.DataFrame({"layer": range(model.n_layers), "tokens": tokens, **shares})
+
+
+def trained_twins(study: Study, steps: int, seeds: int) -> pd.DataFrame:
+    text, rows = "\n".join(study.corpus(CORPORA["en"])), []
+    for rate, kind, seed in product(RATES, twins.KINDS, range(seeds)):
+        key = digest([Path(twins.__file__).read_bytes(), text, kind, rate, seed, steps])
+        saved = study.run.folder / "chunks" / "twins" / f"{key}.json"
+        if not saved.exists():
+            saved.parent.mkdir(parents=True, exist_ok=True)
+            saved.write_text(json.dumps(twins.train_twin(text, kind, rate, seed, steps)))
+        rows.append({"learning_rate": rate, "nonlinearity": kind, **json.loads(saved.read_text())})
+    return pd.DataFrame(rows)
+
+
+def few_fire(study: Study, models: Models) -> Claim:
+    tables = {}
+    for name, model in models.items():
+        language = language_of(name)
+        corpus = study.corpus(CORPORA[language], language=language, limit=TEXTS[language])
+        tables[short(name)] = study.run.table(f"{short(name)} firing", firing, model, corpus)
+    rates = pd.Series({name: table["firing"].mean() for name, table in tables.items()})
+    steps, seeds = study.pick((STEPS, SEEDS), quick=(1, 1))
+    trained = trained_twins(study, steps, seeds)
+    means = trained.groupby(["learning_rate", "nonlinearity"], sort=False).mean()
+    study.run.save("twins", means.reset_index(), summary=True)
+    study.run.figure("firing", draw(tables, trained))
+
+    def across(kind: str, column: str) -> str:
+        return ", ".join(f"{share:.0%}" for share in means.xs(kind, level=1)[column])
+
+    most = means.groupby("nonlinearity").max()
+    tests = {
+        "under a quarter of the neurons fire in every pretrained model": rates.max() < 0.25,
+        "ReLU neurons die": most.loc["ReLU", "dead"] > 0.01,
+        "GELU and gated neurons keep a gradient": most.drop("ReLU")["dead"].max() < 0.01,
+        "GELU and gated neurons keep firing": most.drop("ReLU")["never_fire"].max() < 0.01,
+    }
+    tokens, silent = (pd.concat(tables.values())[column] for column in ("tokens", "never_fire"))
+    text = [
+        "A neuron fires when the input of its nonlinearity is positive; in a gated FFN that is the gate. "
+        "The share that fire on a token is "
+        f"{', '.join(f'{rate:.0%} in {name}' for name, rate in rates.items())}. {silent.mean():.1%} of a "
+        f"layer's neurons never fired in {tokens.min():,} to {tokens.max():,} tokens.",
+        "None of these uses ReLU, so twins were trained from equal weights on the same bytes of WikiText: "
+        f"{twins.LAYERS} layers of {twins.NEURONS} neurons, {steps} steps, {seeds} seeds. A neuron is dead "
+        "if its key gets exactly no gradient on held-out text. At learning rates "
+        f"{', '.join(map(str, RATES))}, the dead are {across('ReLU', 'dead')} with ReLU; "
+        f"{across('GELU', 'dead')} with GELU; and {across('SwiGLU', 'dead')} with SwiGLU. Those that never "
+        f"fire are {across('ReLU', 'never_fire')}; {across('GELU', 'never_fire')}; and "
+        f"{across('SwiGLU', 'never_fire')}.",
+    ]
+    return Claim("Few neurons fire, and only ReLU lets them die", tests, text, ["firing", "twins"])
+
+
+@themed
+def draw(tables: dict[str, pd.DataFrame], trained: pd.DataFrame) -> Figure:
+    figure, (left, *right) = plt.subplots(1, 3, figsize=(10, 3.5), width_ratios=(1.5, 1, 1))
+    for (name, table), marker in zip(tables.items(), "os^Dv", strict=True):
+        depth = table["layer"] / table["layer"].max()
+        left.plot(depth, 100 * table["firing"], marker=marker, markersize=3, label=name)
+    left.set(title="Pretrained: neurons that fire on a token", xlabel="Depth (0 first layer, 1 last)")
+    left.set(ylabel="Neurons (%)", ylim=(0, 1.5 * left.get_ylim()[1]))
+    left.legend(ncols=2, loc="upper left")
+    for ax, column, title in zip(
+        right, ("never_fire", "dead"), ("never fire", "get no gradient"), strict=True
+    ):
+        for number, (kind, rows) in enumerate(trained.groupby("nonlinearity", sort=False)):
+            low, mean, high = (
+                100 * rows.groupby("learning_rate")[column].agg(["min", "mean", "max"]).T.to_numpy()
+            )
+            error = np.abs([mean - low, high - mean])
+            bars = ax.bar(np.arange(len(RATES)) + 0.28 * (number - 1), mean, 0.28, yerr=error, label=kind)
+            ax.bar_label(bars, fmt="%.0f", fontsize=7)
+        ax.set_xticks(range(len(RATES)), map(str, RATES))
+        ax.set(title=f"Twins: neurons that {title}", xlabel="Learning rate", ylim=(0, 105))
+        ax.set_ylabel("Neurons (%, range over seeds)")
+    right[1].legend(loc="upper left")
+    return figure

@@ -1,0 +1,139 @@
+"""What an FFN is made of: its three steps, its blindness to other positions, and its share of the weights."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import torch
+from _common import Study
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import ffnmem
+from _anatomy.claim import CHINESE, Claim, Models, short
+from ffnmem.model.engine import run
+from ffnmem.model.prompts import excerpts
+from ffnmem.model.variants import Change, Read, Variant
+from ffnmem.plot.theme import BLUE, GREY, ORANGE, axes, themed
+
+SENTENCE, WORD = "我爱吃苹果", "苹果"
+
+
+def three_steps(study: Study, models: Models) -> Claim:
+    model = models[CHINESE]
+    table = ffnmem.walk_ffn(model, SENTENCE, study.pick(WORD, quick=SENTENCE))
+    study.run.figure("walk", ffnmem.plot.ffn_walk, table)
+    last = table[table["position"] == table["position"].max()]
+    stage = {name: rows["value"].to_numpy() for name, rows in last.groupby("stage")}
+    layer, fires = int(last["layer"].iloc[0]), stage["activation"] > 0
+    values = model.values(layer).float().cpu().numpy()
+    loud, quiet = (np.linalg.norm(stage["activation"][part] @ values[part]) for part in (fires, ~fires))
+    sizes = [len(stage[name]) for name in ("input", "expansion", "contraction")]
+    tests = {
+        "it widens and then returns to its width": sizes[1] > sizes[0] == sizes[2],
+        "under a quarter of the neurons fire": fires.mean() < 0.25,
+        "those that fire write more than all the others": loud > quiet,
+    }
+    text = (
+        f"In {SENTENCE}, layer {layer} of {short(CHINESE)} takes the {sizes[0]:,} numbers of "
+        f"{last['token'].iloc[0]} to {sizes[1]:,}. GELU leaves {fires.sum():,} of them above zero "
+        f"({fires.mean():.1%}), and the values bring them back to {sizes[2]:,}. The result, of norm "
+        f"{np.linalg.norm(stage['contraction']):.1f}, is added to a stream of norm "
+        f"{np.linalg.norm(stage['stream']):.1f}. GELU is no perfect filter: the firing neurons write a "
+        f"vector of norm {loud:.1f}, and the small negative activations of the others one of {quiet:.1f}."
+    )
+    return Claim("An FFN expands, filters and contracts", tests, [text], ["walk"])
+
+
+def positions_alone(study: Study, models: Models) -> Claim:
+    model = models[CHINESE]
+    sentence = next(excerpts(model, [SENTENCE]))
+    everywhere, count = range(len(sentence)), len(sentence)
+    noise = torch.randn(model.d_model, generator=torch.Generator().manual_seed(0))
+    moved = {}
+    for name, into, out in (("FFN", "ffn_input", "ffn"), ("Attention", "input", "attention")):
+        variants = [
+            Variant(sentence, [Change(into, layer, [at], shift=size * noise)], [Read(out, layer, everywhere)])
+            for layer in range(model.n_layers)
+            for at in everywhere
+            for size in (0.0, 0.5)
+        ]
+        outputs = torch.stack([outcome.values[0] for outcome in run(model, variants)]).cpu()
+        before, after = outputs.view(model.n_layers, count, 2, count, -1).unbind(2)
+        moved[name] = ((after - before).norm(dim=-1) / before.norm(dim=-1)).numpy()
+    study.run.figure("positions", draw_positions(moved, sentence.tokens))
+    others = {name: change[:, ~np.eye(count, dtype=bool)] for name, change in moved.items()}
+    tests = {
+        "no FFN moves another position": others["FFN"].max() < 1e-5,
+        "every attention does": others["Attention"].max(1).min() > 1e-3,
+    }
+    text = (
+        f"Noise was added to a sub-layer's input at one position of {SENTENCE}, for each position and "
+        f"layer. The FFN's output there moved by {np.diagonal(moved['FFN'], axis1=1, axis2=2).mean():.0%} "
+        f"of its norm on average, and elsewhere by at most {others['FFN'].max():.1g}. Attention's output at "
+        f"the other positions moved by {others['Attention'].mean():.1%} on average."
+    )
+    return Claim("It treats each position alone, and attention doesn't", tests, [text], ["positions"])
+
+
+@themed
+def draw_positions(moved: dict[str, np.ndarray], tokens: tuple[str, ...]) -> Figure:
+    figure, panels = plt.subplots(1, 2, figsize=(8, 3.9))
+    for ax, (name, change) in zip(panels, moved.items(), strict=True):
+        percent = 100 * change.mean(0)
+        ax.imshow(percent, vmin=0, norm="linear")
+        for (row, column), value in np.ndenumerate(percent):
+            colour = "white" if value > 0.6 * percent.max() else "black"
+            ax.text(column, row, f"{value:.0f}", ha="center", va="center", color=colour)
+        ax.set_xticks(range(len(tokens)), tokens)
+        ax.set_yticks(range(len(tokens)), tokens)
+        ax.set(title=name, xlabel="Output read at", ylabel="Input disturbed at")
+    figure.suptitle("Change of a sub-layer's output (% of its norm, mean over layers)")
+    return figure
+
+
+def parameters(study: Study, models: Models) -> Claim:
+    rows = []
+    for name, model in models.items():
+        network = model.network
+        projections = ["mlp.in", "mlp.out", *(["mlp.gate"] if network.gated else [])]
+        ffn = sum(_count(network.projection(i, part)) for i in range(model.n_layers) for part in projections)
+        config = network.hf.config
+        # The bridge keeps fused projections a second time in pieces, so a plain model does the counting.
+        with torch.device("meta"):
+            plain = type(network.hf)(config)
+        stacks = (
+            m for m in plain.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == model.n_layers
+        )
+        rows.append({"model": short(name), "ffn": ffn, "blocks": _count(next(stacks)), "all": _count(plain)})
+    table = pd.DataFrame(rows).eval("share_of_block = ffn / blocks").eval("share_of_model = ffn / all")
+    study.run.save("parameter_counts", table, summary=True)
+    study.run.figure("parameters", draw_parameters(table))
+    block, whole = table["share_of_block"], table["share_of_model"]
+    text = (
+        f"The FFN holds {block.min():.0%} to {block.max():.0%} of a block's parameters in these {len(table)} "
+        f"models. Once the embeddings are counted it holds {whole.min():.0%} to {whole.max():.0%}."
+    )
+    tests = {"over half of a block in every model": block.min() > 0.5}
+    return Claim("It holds most of a block's parameters", tests, [text], ["parameters", "parameter_counts"])
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+@themed
+def draw_parameters(table: pd.DataFrame) -> Axes:
+    ax, left = axes(None, size=(7, 2.8)), 0
+    parts = {
+        ("FFNs", BLUE): table["ffn"],
+        ("Attention and norms", ORANGE): table["blocks"] - table["ffn"],
+        ("Embeddings and head", GREY): table["all"] - table["blocks"],
+    }
+    for (label, colour), count in parts.items():
+        bars = ax.barh(table["model"], count / 1e6, left=left, color=colour, label=label)
+        ax.bar_label(bars, fmt="%.0f", label_type="center", color="white" if colour == BLUE else "black")
+        left = left + count / 1e6
+    ax.invert_yaxis()
+    ax.set(xlabel="Parameters (millions)", title="Where the parameters are")
+    ax.figure.legend(loc="outside lower center", ncols=3)
+    return ax

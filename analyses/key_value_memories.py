@@ -1,0 +1,236 @@
+"""Is an FFN a key-value memory? Geva et al.'s (2021) two measures, in English and in Chinese."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import torch
+from _common import Study, launch
+from matplotlib.figure import Figure
+from scipy.stats import binomtest
+
+import ffnmem
+from ffnmem import Model, Section
+from ffnmem.memories.values import measure_rise
+from ffnmem.model.engine import run, scan
+from ffnmem.model.prompts import Excerpt, encode, excerpts
+from ffnmem.model.reading import every_layer
+from ffnmem.model.readout import Readout, masked_text
+from ffnmem.model.variants import Variant
+from ffnmem.plot.theme import BLUE, GREY, RED, themed
+
+# Each model's corpus, its language, and how many of its texts are scanned and then sampled for predictions.
+SETTINGS = {
+    "openai-community/gpt2": ("wikitext2/wiki.test.raw", "en", 700, 70),
+    "google-bert/bert-base-chinese": ("cmrc2018/cmrc2018_dev.json", "zh", 130, 16),
+}
+CHECKED_NEURONS = 10
+CHECK_FACTS = 4
+
+
+def next_tokens(model: Model, corpus: list[str], triggers: pd.DataFrame) -> np.ndarray:
+    """The token that follows each trigger, or −1 at the end of a text."""
+    ids = [[*model.vocabulary.split(text)[0], -1] for text in corpus]
+    return np.array(
+        [ids[text][at + 1] for text, at in zip(triggers["text"], triggers["position"], strict=True)]
+    )
+
+
+def masked_triggers(model: Model, corpus: list[str]) -> pd.DataFrame:
+    """The token under the mask at which each neuron fires most."""
+    best = np.full((model.n_layers, model.n_neurons), -np.inf)
+    hidden = np.full(best.shape, -1)
+
+    def keep(rows: Sequence[Excerpt], layer: int, activations: torch.Tensor) -> None:
+        for excerpt, row in zip(rows, activations, strict=True):
+            value, where = (part.cpu().numpy() for part in row[list(excerpt.answer)].float().max(0))
+            better = value > best[layer]
+            best[layer, better], hidden[layer, better] = (
+                value[better],
+                np.take(excerpt.targets, where[better]),
+            )
+
+    scan(model, (e for e in excerpts(model, corpus, length=128, predict=True) if e.answer), keep)
+    return pd.DataFrame(
+        {"unit": np.arange(best.size), "activation": best.ravel(), "token_id": hidden.ravel()}
+    )
+
+
+@ffnmem.splits(whole=True)
+def predictions(model: Model, corpus: list[str], tops: np.ndarray) -> pd.DataFrame:
+    """For each layer and sampled position: is the FFN's top token that of one of its firing neurons?"""
+    passages = [e for e in excerpts(model, corpus, length=128, predict=True) if len(e.answer) > 1]
+    variants = []
+    for passage in passages:
+        at = passage.answer if model.masked else passage.answer[1::5]
+        reads = every_layer(model, at) + every_layer(model, at, "ffn")
+        variants.append(Variant(replace(passage, answer=(), targets=()), reads=reads))
+    outcomes, tables = run(model, variants), []
+    readout = Readout(model, masked_text(model, corpus) if model.masked else ())
+    for layer in range(model.n_layers):
+        activations = torch.cat([outcome.values[layer] for outcome in outcomes])
+        outputs = torch.cat([outcome.values[model.n_layers + layer] for outcome in outcomes])
+        top = torch.cat([logits.argmax(1) for logits in readout.logits(layer, outputs)]).cpu().numpy()
+        agrees, fires = tops[layer] == top[:, None], (activations > 0).cpu().numpy()
+        strongest = (activations * model.values(layer).norm(dim=1)).argmax(1).cpu().numpy()
+        columns = {
+            "none": ~(agrees & fires).any(1),
+            "none_by_chance": ~(agrees & np.roll(fires, len(fires) // 2, axis=0)).any(1),
+            "strongest": tops[layer, strongest] == top,
+            "firing": fires.sum(1),
+        }
+        tables.append(pd.DataFrame({"layer": layer, **columns}))
+    return pd.concat(tables, ignore_index=True)
+
+
+@ffnmem.splits(whole=True)
+def readings_checked(model: Model, facts: list[ffnmem.Fact], corpus: list[str]) -> pd.DataFrame:
+    """For random neurons, the measured rise of the ten tokens that each reading promotes."""
+    neurons = np.random.default_rng(0).permutation(model.n_neurons)[:CHECKED_NEURONS]
+    pairs = np.array([(layer, neuron) for layer in range(model.n_layers) for neuron in neurons])
+    ours = ffnmem.project_values(model, pairs, corpus=corpus)["token_id"].to_numpy().reshape(len(pairs), -1)
+    values = torch.cat([model.values(layer)[neurons] for layer in range(model.n_layers)])
+    bare = (
+        (values @ model.network.hf.get_output_embeddings().weight.detach().T).topk(10).indices.cpu().numpy()
+    )
+    prompts = [encode(model, fact)[0] for fact in facts]
+    ours, bare = np.hsplit(measure_rise(model, prompts, pairs, np.hstack([ours, bare])), 2)
+    means = {"rise": ours.mean(1), "rise_bare": bare.mean(1), "share_rising": (ours > 0).mean(1)}
+    return pd.DataFrame({"layer": pairs[:, 0], **means})
+
+
+def with_interval(hits: np.ndarray, name: str) -> dict[str, float]:
+    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci()
+    return {name: hits.mean(), f"{name}_low": low, f"{name}_high": high}
+
+
+def measure(study: Study, name: str) -> tuple[pd.DataFrame, str]:
+    """One row a layer, and a sentence on the sample."""
+    source, language, scanned, sampled = SETTINGS[name]
+    model, short = study.model(name), name.partition("/")[2]
+    corpus, table = study.corpus(source, language=language, limit=scanned), study.run.table
+    sample = corpus[:sampled]
+    if model.masked:
+        found = table(f"{short} triggers", masked_triggers, model, corpus)
+        targets = found.loc[found.groupby("unit")["activation"].idxmax(), "token_id"].to_numpy()
+    else:
+        found = table(f"{short} triggers", ffnmem.find_triggers, model, None, corpus, top_k=1)
+        targets = next_tokens(model, corpus, found)
+    values = table(f"{short} values", ffnmem.project_values, model, None, top_k=1, corpus=sample)
+    tops = values["token_id"].to_numpy().reshape(model.n_layers, -1)
+    predicted = table(f"{short} predictions", predictions, model, sample, tops)
+    facts = study.facts(language=language, limit=CHECK_FACTS)
+    checked = table(f"{short} readings", readings_checked, model, facts, sample)
+
+    rows = []
+    for layer, (top, target) in enumerate(zip(tops, targets.reshape(tops.shape), strict=True)):
+        own = predicted[predicted["layer"] == layer]
+        shares = [pd.Series(tokens).value_counts(normalize=True) for tokens in (top, target)]
+        chance = (shares[0] * shares[1]).sum()
+        p_value = binomtest(int((top == target).sum()), len(top), chance, alternative="greater").pvalue
+        rows.append(
+            {"model": short, "layer": layer}
+            | with_interval(top == target, "agreement")
+            | {"chance": chance, "p_value": p_value}
+            | with_interval(own["none"].to_numpy(), "none")
+            | own[["none_by_chance", "strongest", "firing"]].mean().to_dict()
+            | checked[checked["layer"] == layer].drop(columns="layer").mean().to_dict()
+        )
+    tokens = sum(len(model.vocabulary.split(text)[0]) for text in corpus)
+    about = f"{short}: {tokens:,} tokens of {source.partition('/')[0]}, and predictions at {len(own):,} positions."
+    return pd.DataFrame(rows), about
+
+
+@themed
+def by_layer(
+    table: pd.DataFrame, curves: dict[str, str], title: str, label: str, scale: float = 100
+) -> Figure:
+    """A panel for each model. The first curve is the measure and the second its baseline."""
+    figure, panels = plt.subplots(1, table["model"].nunique(), figsize=(8.4, 3.4), sharey=True)
+    for ax, (model, rows) in zip(panels, table.groupby("model", sort=False), strict=True):
+        for (column, name), colour, marker in zip(curves.items(), (BLUE, GREY, RED), "os^", strict=False):
+            ax.plot(
+                rows["layer"], scale * rows[column], marker=marker, markersize=4, color=colour, label=name
+            )
+            if f"{column}_low" in rows:
+                low, high = (scale * rows[f"{column}_{end}"] for end in ("low", "high"))
+                ax.fill_between(rows["layer"], low, high, color=colour, alpha=0.2, linewidth=0)
+        ax.set(title=model, xlabel="Layer", xticks=rows["layer"])
+        ax.grid(axis="y")
+    panels[0].set_ylabel(label)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(curves))
+    figure.suptitle(title)
+    return figure
+
+
+def finding(rows: pd.DataFrame) -> str:
+    peak, above = rows.loc[rows["agreement"].idxmax()], (rows["p_value"] < 0.05 / len(rows)).sum()
+    lower, upper = (part.mean() for part in np.array_split(rows["agreement"].to_numpy(), 2))
+    return (
+        f"{peak['model']}: key and value agree beyond chance in {above} of {len(rows)} layers. Agreement is "
+        f"{lower:.2%} in the lower half of the layers and {upper:.2%} in the upper, and peaks at "
+        f"{peak['agreement']:.1%} in layer {peak['layer']} (chance: {peak['chance']:.2%}). A layer's "
+        f"prediction is none of its firing neurons' at {rows['none'].min():.0%} to {rows['none'].max():.0%} "
+        "of positions, depending on the layer, and that of its strongest neuron at "
+        f"{rows['strongest'].mean():.0%} on average."
+    )
+
+
+def main(study: Study) -> None:
+    tables, samples = zip(*(measure(study, name) for name in SETTINGS), strict=True)
+    table, run = pd.concat(tables, ignore_index=True), study.run
+    run.save("layers", table[[name for name in table if not name.endswith(("_low", "_high"))]], summary=True)
+    curves = {"agreement": "Agreement (95% interval)", "chance": "Values shuffled within the layer"}
+    title = "A value's top token is what its key's top trigger predicts"
+    run.figure("agreement", by_layer(table, curves, title, "Neurons (%)"))
+    curves = {
+        "none": "No firing neuron's (95% interval)",
+        "none_by_chance": "The same, with another position's neurons",
+        "strongest": "The strongest neuron's",
+    }
+    run.figure(
+        "composition", by_layer(table, curves, "Whose top token does the FFN predict?", "Positions (%)")
+    )
+    curves = {"rise": "project_values", "rise_bare": "Bare product with the unembedding"}
+    title = "Raising a neuron by 1 raises the ten tokens that its value promotes"
+    run.figure("readings", by_layer(table, curves, title, "Rise in log-probability (nats)", scale=1))
+
+    checks = [
+        f"{model}: {rows['share_rising'].mean():.0%} of the promoted tokens rise "
+        f"({rows['share_rising'].iloc[0]:.0%} in the first layer, {rows['share_rising'].iloc[-1]:.0%} in "
+        f"the last), by {rows['rise'].mean():.3f} nats on average, against {rows['rise_bare'].mean():.3f} "
+        "for those of the bare product."
+        for model, rows in table.groupby("model", sort=False)
+    ]
+    agreement = (
+        "A neuron agrees when the top token of its value is the token to be predicted at its strongest "
+        "trigger: the next token for gpt2, and for BERT the token under the mask, with every seventh token "
+        "masked. Chance is the exact mean over all shuffles of a layer's values, and a layer is beyond it "
+        "if a binomial test gives p < 0.05 after Bonferroni's correction. Geva et al. (2021) report near 0 "
+        "in the lower layers and 3.5% at the top of a 16-layer model, with a corpus of 100 million tokens. "
+        "Ours is far smaller, so many keys never meet what fires them most."
+    )
+    composition = (
+        "The FFN's whole output is read as a value is, and its top token compared with the top tokens of "
+        "the neurons whose activation is above zero. The strongest neuron is the one with the largest "
+        "activation × norm of its value. Geva et al. report that no neuron matches in at least 68% of "
+        "examples. Intervals treat positions as independent."
+    )
+    readings = (
+        f"{CHECKED_NEURONS} random neurons of each layer were raised at the answers of {CHECK_FACTS} "
+        "bundled facts, which took no part in the reading. By chance half of the tokens would rise."
+    )
+    credit = "WikiText-2 is by Merity et al. (2016), and CMRC 2018 by Cui et al. (2019)."
+    sections = [
+        Section("Key–value agreement", agreement, "agreement"),
+        Section("A layer's prediction and its neurons'", composition, "composition"),
+        Section("Can the values be read?", [readings, *checks], "readings"),
+        Section("Data", [*samples, credit], "layers"),
+    ]
+    run.report("FFN layers as key–value memories", [finding(rows) for rows in tables], sections)
+
+
+if __name__ == "__main__":
+    launch(main)

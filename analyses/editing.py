@@ -1,4 +1,4 @@
-"""Rewrite facts in the FFN's weights: ROME, MEMIT and the neuron edit on CounterFact, and one Chinese edit."""
+"""Rewrite facts in the FFN's weights: ROME, MEMIT and the neuron edit on CounterFact, and in Chinese."""
 
 from dataclasses import replace
 from typing import Any

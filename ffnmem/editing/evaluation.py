@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from ffnmem.editing.lessons import Rewrites, as_rewrites, own_prompt
+from ffnmem.editing.lessons import Rewrites, as_rewrites
 from ffnmem.editing.methods import Options, edits
 from ffnmem.editing.summary import Evaluation
 from ffnmem.editing.weights import Edit
@@ -38,7 +38,7 @@ class _Test:
 def evaluate_edit(
     model: Model, edit: Edit, rewrites: Rewrites, *, corpus: Corpus | None = None, generate: int = 20
 ) -> Evaluation:
-    """Compare the model before and after the edit, on the rewrites' prompts and neighbours and on ordinary text.
+    """Compare the model before and after the edit, on the rewrites, their neighbours and ordinary text.
 
     `corpus` defaults to the package's own text in the rewrites' languages. `generate` is how many tokens a
     causal model writes after each rewrite's prompt; a masked one fills in the answer. 0 skips both.
@@ -67,7 +67,7 @@ def try_edits(
     The loss is measured on `held_out`, which `evaluate_edit` calls `corpus`.
     """
     items = list(rewrites) if isinstance(rewrites, Iterable) and not isinstance(rewrites, str) else [rewrites]
-    groups = [as_rewrites(item) for item in items or [items]]  # type: ignore[list-item]
+    groups = [as_rewrites(item) for item in items or [items]]  # type: ignore[arg-type]
     made = edits(model, groups, Options(method, layers, corpus, seed, neurons, corpus_tokens, settings))
     return concatenate(list(_evaluations(model, made, groups, held_out, generate)))
 
@@ -77,6 +77,7 @@ def _evaluations(
 ) -> Iterator[Evaluation]:
     check_count("generate", generate, minimum=0)
     given = None if corpus is None else tuple(read_corpus(corpus))
+    encode(model, [rewrite.fact for group in groups for rewrite in group])  # says how many are skipped
     all_tests = [[test for rewrite in group for test in _tests(model, rewrite)] for group in groups]
     unedited: dict[tuple[str, ...], float] = {}
     for edit, group, tests in zip(made, groups, all_tests, strict=True):
@@ -115,8 +116,7 @@ def _evaluations(
 
 
 def _tests(model: Model, rewrite: Rewrite) -> list[_Test]:
-    own_prompt(model, rewrite.fact)
-    wordings = zip(encode_fact(model, rewrite.new_fact), encode(model, rewrite.fact), strict=True)
+    wordings = zip(encode_fact(model, rewrite.new_fact), encode_fact(model, rewrite.fact), strict=True)
     tests = [
         _Test(rewrite, "paraphrase" if n else "rewrite", new, old) for n, (new, old) in enumerate(wordings)
     ]

@@ -16,10 +16,10 @@ from ffnmem.editing.lookalikes import lookalikes
 from ffnmem.editing.moments import Ordinary
 from ffnmem.editing.solving import mean_states, solve
 from ffnmem.editing.targets import find_shifts
-from ffnmem.editing.weights import Update, updated
+from ffnmem.editing.weights import Update, takes, updated
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
-from ffnmem.model.prompts import Passage
+from ffnmem.model.prompts import Passage, Prompt
 from ffnmem.model.variants import Change, Read, Variant
 
 _MOST_LAYERS = 5
@@ -56,19 +56,33 @@ def write_layers(
     every = [lesson for group in groups for lesson in group]
     found = iter(find_shifts(model, every, layers[-1 if carries else 0], clamp=plan.clamp, steps=plan.steps))
     for lessons in groups:
-        yield _spread(ordinary, lessons, torch.cat([next(found) for _ in lessons]), plan, carries)
+        sites = [site for lesson in lessons for site in lesson.sites]
+        shifts = torch.cat([next(found) for _ in lessons])
+        updates = _spread(ordinary, lessons, sites, shifts, plan, carries)
+        # A prompt that opens its text is tokenised and read unlike one after a prefix, so the mean key can
+        # miss the very prompt that was asked for. That prompt then gets the same shift under its own key.
+        if len(layers) == 1 and (rows := _missed(model, sites, updates)):
+            sites += [sites[row][:1] for row in rows]
+            updates = _spread(ordinary, lessons, sites, torch.cat([shifts, shifts[rows]]), plan, carries)
+        yield updates
+
+
+def _missed(model: Model, sites: list[list[Prompt]], updates: dict[int, Update]) -> list[int]:
+    """The sites of several prompts whose first doesn't give its answer."""
+    taken = takes(model, [site[0] for site in sites], updates)
+    return [row for row, site in enumerate(sites) if len(site) > 1 and not taken[row]]
 
 
 def _spread(
     ordinary: Ordinary,
     lessons: Sequence[Lesson],
+    sites: list[list[Prompt]],
     missing: Float[Tensor, "site model"],
     plan: Plan,
     carries: bool,
 ) -> dict[int, Update]:
     """From the lowest layer up, each layer takes an equal share of the shift that is still missing."""
     model, layers = ordinary.model, plan.layers
-    sites = [site for lesson in lessons for site in lesson.sites]
     # A layer can't keep more keys apart than it has neurons.
     each = min(plan.lookalikes, model.n_neurons // (2 * len(sites)))
     others = [[prompt] for site in sites for prompt in lookalikes(model, site, each)]

@@ -72,7 +72,7 @@ def as_rewrites(rewrites: Rewrites) -> list[Rewrite]:
             raise ValueError(
                 f"{prompt!r} is given two new answers: {answers[prompt]!r}, {rewrite.new_answer!r}."
             )
-    return list(dict.fromkeys(listed))  # type: ignore[arg-type]
+    return list(dict.fromkeys(listed))
 
 
 def own_prompt(model: Model, fact: Fact) -> Prompt:
@@ -111,7 +111,7 @@ def lessons(ordinary: Ordinary, rewrites: Sequence[Rewrite], *, prefixes: int, s
 
 
 def _prefixes(ordinary: Ordinary, count: int, seed: int, chinese: bool) -> list[str]:
-    """The first tokens of ordinary texts, in the prompt's script if there are any, each ended as a sentence."""
+    """The first tokens of ordinary texts, in the prompt's script if there are any, with a full stop."""
     texts = [
         text for text in ordinary.excerpts if len(text.spans) >= max(_PREFIX_TOKENS)
     ] or ordinary.excerpts

@@ -10,16 +10,14 @@ from ffnmem.editing.layers import Plan, default_layers, write_layers
 from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, own_prompt, write_at
 from ffnmem.editing.moments import Ordinary
 from ffnmem.editing.values import Located, optimise_values, swap_embeddings
-from ffnmem.editing.weights import Edit, Update, updated
+from ffnmem.editing.weights import Edit, Update, takes
 from ffnmem.errors import check_choice, check_count
 from ffnmem.evidence.locating import locate
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.interventions.choices import indices
-from ffnmem.model.engine import run
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons, pairs_by_fact
-from ffnmem.model.variants import Variant
 
 logger = logging.getLogger("ffnmem")
 
@@ -45,7 +43,7 @@ def edit(
 ) -> Edit:
     """One `Edit` that gives all the facts their new answers. The model is left as it was.
 
-    `"rome"` writes to one layer, with rank one for each subject, and `"memit"` spreads many facts over several.
+    `"rome"` writes to one layer, with rank one for each subject, and `"memit"` spreads facts over several.
     `"neurons"` optimises only the values of `neurons`, by default the `k` that `locate` finds for each fact,
     and `"swap"` is Dai et al.'s baseline for it. `layers` says where to write, or which neurons to keep.
 
@@ -60,7 +58,7 @@ def edit(
     if made.failed:
         logger.warning(
             f"The edit didn't take for {len(made.failed)} of its facts, such as {made.failed[0]!r}: the new "
-            "answer is not the top one. See edit.failed, and try a larger clamp=, more steps= or other layers=."
+            "answer is not the top one. See edit.failed, and try a larger clamp=, steps= or other layers=."
         )
     return made
 
@@ -109,9 +107,8 @@ def edits(model: Model, groups: Sequence[Sequence[Rewrite]], options: Options) -
             write_at(prompt)
     weights_hash = model.weights_hash()
     for group, own, updates in zip(groups, prompts, _updates(model, groups, layers, options), strict=True):
-        with updated(model, updates):
-            outcomes = run(model, [Variant(prompt) for prompt in own], ranks=True)
-        failed = tuple(str(r.fact.id) for r, o in zip(group, outcomes, strict=True) if o.rank > 1)
+        taken = zip(group, takes(model, own, updates), strict=True)
+        failed = tuple(str(rewrite.fact.id) for rewrite, took in taken if not took)
         yield Edit(options.method, model.name, weights_hash, updates, failed)
 
 

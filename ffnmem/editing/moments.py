@@ -59,7 +59,7 @@ class Ordinary:
         self._roots: dict[int, Tensor] = {}
 
     def roots(self, layers: Sequence[int]) -> list[Float[Tensor, "neuron neuron"]]:
-        """For each layer, the lower Cholesky factor of the shrunk second moment E[k kᵀ] of its activations."""
+        """Each layer's lower Cholesky factor of the shrunk second moment E[k kᵀ] of its activations."""
         if missing := [layer for layer in layers if layer not in self._roots]:
             moments = self._means("moment", self.excerpts, missing, lambda rows: linear(rows.T, rows.T))
             for layer, moment in zip(missing, moments, strict=True):

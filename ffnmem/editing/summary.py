@@ -21,7 +21,7 @@ _MEASURES = {
 class Evaluation:
     """What edits did: to each of the `prompts`, to the `loss` on ordinary text, and to the `texts` written.
 
-    A prompt's `kind` is "rewrite", "paraphrase" or "neighbor", and `answer` is what it should give afterwards.
+    A prompt's `kind` is "rewrite", "paraphrase" or "neighbor", and `answer` is what it should now give.
     """
 
     prompts: pd.DataFrame

@@ -74,7 +74,7 @@ def descend(
 ) -> Float[Tensor, "row model"]:
     """Minimise with Adam from zero, with each row clamped to its radius. Owners are separate problems.
 
-    `slopes(rows, live)` gives the live owners' losses, and the gradient. An owner stops once its loss is good.
+    `slopes(rows, live)` gives the live owners' losses, and the gradient. An owner stops at a good loss.
     """
     # Rows are optimised in units of their radius, so that Adam's ε means the same in every model.
     unit = torch.zeros(len(radius), width)

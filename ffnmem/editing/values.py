@@ -102,7 +102,7 @@ def _reach(ordinary: Ordinary, lesson: Lesson, pairs: Int[Tensor, "neuron 2"]) -
 def swap_embeddings(model: Model, rewrites: Sequence[Rewrite], located: Located) -> dict[int, Update]:
     """Add |v| (8 e_new/|e_new| − e_old/|e_old|) to each value v (Dai et al. 2022).
 
-    e is the mean over an answer's tokens of their output embeddings, which BERT and GPT-2 tie to their inputs.
+    e is the mean over an answer's tokens of their output embeddings, which BERT and GPT-2 tie to the input.
     """
     table = model.network.hf.get_output_embeddings().weight.detach()
     if table.shape[1] != model.d_model:

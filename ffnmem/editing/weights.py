@@ -1,7 +1,7 @@
 """An edit: a small change of the FFNs' values that is computed apart from being applied."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os import PathLike
@@ -13,9 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ffnmem.model.engine import run
 from ffnmem.model.kernels import linear
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons, as_pairs
+from ffnmem.model.prompts import Passage
+from ffnmem.model.variants import Variant
 
 FORMAT = "1"
 _PARTS = ("neurons", "keys", "values")
@@ -23,7 +26,7 @@ _PARTS = ("neurons", "keys", "values")
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """One layer's change: `keys @ values` is added to the values of `neurons`. It lies on the CPU, in fp32."""
+    """One layer's change: `keys @ values` is added to the values of `neurons`. On the CPU, in fp32."""
 
     neurons: Int[Tensor, " neuron"]
     keys: Float[Tensor, "neuron rank"]
@@ -76,7 +79,7 @@ class Edit:
             yield model
 
     def export(self, model: Model, folder: str | PathLike[str]) -> Path:
-        """Write the edited model to a new or empty folder, as a checkpoint that plain `transformers` loads."""
+        """Write the edited model to a new or empty folder, as a plain `transformers` checkpoint."""
         folder = Path(folder).expanduser()
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ValueError(f"{folder} exists and is not an empty folder. Export to a new one.")
@@ -139,6 +142,12 @@ def updated(model: Model, updates: Mapping[int, Update]) -> Iterator[None]:
             values.index_copy_(0, neurons, change.add_(old).to(values.dtype))
         model.cache.clear()
         yield
+
+
+def takes(model: Model, prompts: Sequence[Passage], updates: Mapping[int, Update]) -> list[bool]:
+    """Whether each prompt's answer is the top one under the updates."""
+    with updated(model, updates):
+        return [outcome.rank == 1 for outcome in run(model, list(map(Variant, prompts)), ranks=True)]
 
 
 def by_layer(model: Model, neurons: Neurons) -> dict[int, Int[Tensor, " neuron"]]:

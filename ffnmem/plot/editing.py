@@ -29,7 +29,7 @@ _MEASURES = {
 
 @themed
 def edit_answers(table: pd.DataFrame, *, count: int = 30, ax: Axes | None = None) -> Axes:
-    """For the first `count` of an evaluation's `prompts`: the wanted answer's probability, and the top answer."""
+    """The wanted answer's probability and the top answer, for the first `count` evaluated `prompts`."""
     _require(table, "an evaluation's prompts", "kind", "prob_before", "prob_after")
     check_count("count", count)
     rows = table.head(count).reset_index(drop=True)

@@ -139,7 +139,8 @@ def measure(study: Study, name: str) -> tuple[pd.DataFrame, str]:
             | checked[checked["layer"] == layer].drop(columns="layer").mean().to_dict()
         )
     tokens = sum(len(model.vocabulary.split(text)[0]) for text in corpus)
-    about = f"{short}: {tokens:,} tokens of {source.partition('/')[0]}, and predictions at {len(own):,} positions."
+    origin = source.partition("/")[0]
+    about = f"{short}: {tokens:,} tokens of {origin}, and predictions at {len(own):,} positions."
     return pd.DataFrame(rows), about
 
 
@@ -183,7 +184,7 @@ def main(study: Study) -> None:
     table, run = pd.concat(tables, ignore_index=True), study.run
     run.save("layers", table[[name for name in table if not name.endswith(("_low", "_high"))]], summary=True)
     curves = {"agreement": "Agreement (95% interval)", "chance": "Values shuffled within the layer"}
-    title = "A value's top token is what its key's top trigger predicts"
+    title = "How often is a value's top token the one to be predicted at its key's top trigger?"
     run.figure("agreement", by_layer(table, curves, title, "Neurons (%)"))
     curves = {
         "none": "No firing neuron's (95% interval)",
@@ -194,7 +195,7 @@ def main(study: Study) -> None:
         "composition", by_layer(table, curves, "Whose top token does the FFN predict?", "Positions (%)")
     )
     curves = {"rise": "project_values", "rise_bare": "Bare product with the unembedding"}
-    title = "Raising a neuron by 1 raises the ten tokens that its value promotes"
+    title = "Rise of a value's ten promoted tokens when its neuron is raised by 1"
     run.figure("readings", by_layer(table, curves, title, "Rise in log-probability (nats)", scale=1))
 
     checks = [

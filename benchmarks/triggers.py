@@ -22,7 +22,7 @@ from transformers import AutoModel
 import ffnmem
 
 MODEL = "openai-community/gpt2"
-# The quickest of 256, 512, 1,024 and 2,048 for the bare pass on a CPU.
+# On a CPU the bare pass is about as quick with anything from 256 to 2,048.
 BATCH_TOKENS = 1024
 MOST_PADDING = 32
 
@@ -87,10 +87,10 @@ def speed(corpus: str | None, tokens: int, repeats: int) -> None:
         "bare pass, plain transformers": lambda: forward(plain, batches),
     }
     seconds = {name: timed(work, repeats)[1] for name, work in works.items()}
-    print(f"{count:,} tokens in {len(texts)} texts, {torch.get_num_threads()} threads")
+    ours = seconds.pop("find_triggers, all neurons")
+    print(f"{count:,} tokens, {torch.get_num_threads()} threads. The scan: {count / ours:,.0f} tokens/s")
     for name, taken in seconds.items():
-        share = taken / seconds["find_triggers, all neurons"]
-        print(f"{name}: {count / taken:,.0f} tokens/s; the scan runs at {share:.0%} of that")
+        print(f"{name}: {count / taken:,.0f} tokens/s; the scan runs at {taken / ours:.0%} of that")
 
 
 def peak_megabytes(corpus: str | None, tokens: int) -> float:

@@ -34,7 +34,9 @@ class Claim:
 
     def summary(self, number: int) -> str:
         failed = "; ".join(test for test, passed in self.tests.items() if not passed)
-        return f"Claim {number} {self.verdict}: {self.title}." + (f" Not so: {failed}." if failed else "")
+        return f"Claim {number} {self.verdict}: {self.title}." + (
+            f" Tests failed: {failed}." if failed else ""
+        )
 
     def section(self, number: int) -> Section:
         tests = "; ".join(f"{test} ({'yes' if passed else 'no'})" for test, passed in self.tests.items())

@@ -28,7 +28,7 @@ STEPS = ("Unchanged", "Linear FFNs", "+ fixed attention weights", "+ fixed norm 
 
 @ffnmem.splits(whole=True)
 def what_survives(model: Model, facts: list[Fact], fit: pd.DataFrame, corpus: list[str]) -> pd.DataFrame:
-    """The share of correct answers, and of correct masked tokens, as the first n FFNs or one alone go linear."""
+    """The share of correct answers, and of correct masked tokens, with no FFN linear, one, or all."""
     passages = [e for e in excerpts(model, corpus, length=64, predict=True) if e.answer]
 
     def accuracy() -> dict[str, float]:
@@ -132,8 +132,9 @@ def without_nonlinearity(study: Study, models: Models) -> Claim:
         "the whole model is then linear": bent.iloc[1].max() < 0.01,
     }
     opening = (
-        "Each neuron's GELU was replaced by its least-squares line on the unchanged model's activations. One "
-        f"square matrix and a bias then give the FFN's output to a relative error of {max(errors):.0e}."
+        "Each neuron's GELU was replaced by its least-squares line on the unchanged model's activations. "
+        f"One square matrix and a bias then give the FFN's output to a relative error of {max(errors):.0e}. "
+        "The lines are fitted on ordinary tokens, and act on special tokens too."
     )
     closing = (
         "An affine map takes the midpoint of two inputs to the midpoint of their outputs. The bend is the "

@@ -52,7 +52,9 @@ def stages(model: Model, data: dict) -> pd.DataFrame:
     for (layer, site), vectors in states.items():
         learned, tested = vectors[: len(learning)], vectors[len(learning) :]
         fruit, company = leaning(learned, tested).chunk(2)
-        unit = torch.nn.functional.normalize(tested, dim=1).chunk(2)
+        # A norm's gains inflate a few dimensions, which would decide every cosine.
+        standard = (tested - learned.mean(0)) / learned.std(0).clamp(min=1e-6)
+        unit = torch.nn.functional.normalize(standard, dim=1).chunk(2)
         within = np.mean(
             [((part @ part.T).sum() - len(part)) / (len(part) ** 2 - len(part)) for part in unit]
         )
@@ -63,7 +65,7 @@ def stages(model: Model, data: dict) -> pd.DataFrame:
 
 @ffnmem.splits(whole=True)
 def flips(model: Model, data: dict, neurons: pd.DataFrame, sizes: tuple[int, ...]) -> pd.DataFrame:
-    """Give the word's first k neurons the other sense's mean, and see which sense the unseen sentences take."""
+    """Give the first k neurons the other sense's mean at the word, and read the unseen sentences' senses."""
     learning, unseen = halves(data)
     activations = read_words(model, learning, data["word"])
     fruit, company = (part.mean(0) for part in activations.chunk(2))
@@ -144,7 +146,7 @@ def tells_senses(study: Study, models: Models) -> Claim:
             f"right, the vector after the first attention {accuracy[1]:.0%}, after the first FFN "
             f"{accuracy[2]:.0%}, and the last {accuracy.iloc[-1]:.0%}. Attention adds "
             f"{added['attention']:+.3f} to the separation in all, and the FFNs {added['ffn']:+.3f}. "
-            f"{(neurons['p_value'] < 0.05).sum()} of the top {len(neurons):,} neurons separate the senses "
+            f"{(neurons['p_value'] < 0.05).sum():,} of the top {len(neurons):,} neurons separate the senses "
             f"at p < 0.05, led by neuron {best['neuron']:.0f} of layer {best['layer']:.0f}. With the top "
             f"{k:,} patched, {own['vector'][k]:.0%} of unseen sentences take the other sense by the vector "
             f"and {own['head'][k]:.0%} by the head, against {random['vector'][k]:.0%} and "
@@ -161,11 +163,11 @@ def tells_senses(study: Study, models: Models) -> Claim:
     method = (
         f"Each language has {2 * len(unseen)} model-written sentences, half for each sense. One half gives "
         "each sense's mean and the sense neurons, and the other is unseen. A sentence takes the sense of "
-        "the nearer mean. Separation is the mean cosine within a sense less that between senses. The "
-        "static embedding is BERT's own table, which like Word2Vec has one vector a token. A patch gives "
-        "neurons at the word the other sense's mean activation; random neurons match the layer and the "
-        "size. The sense is then read from the last vector, and from whether the head favours other "
-        "fruits' tokens or other companies' there."
+        "the nearer mean. Separation is the mean cosine within a sense less that between senses, with each "
+        "dimension standardised. The static embedding is BERT's own table, which like Word2Vec has one "
+        "vector a token. A patch gives neurons at the word the other sense's mean activation; random "
+        "neurons match the layer and the size. The sense is then read from the last vector, and from "
+        "whether the head favours other fruits' tokens or other companies' there."
     )
     tests = dict(zip(parts, np.all(passed, axis=0), strict=True))
     return Claim(
@@ -180,7 +182,10 @@ def draw(results: dict[str, tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
         *panels, right = row.subplots(1, 3)
         row.suptitle(name)
         x = staged["layer"] + staged["site"].map({"static": 0, "attention": -0.25, "ffn": 0.25})
-        columns = {"accuracy": (100, "Unseen sentences right (%)"), "separation": (1, "Separation (cosine)")}
+        columns = {
+            "accuracy": (100, "Unseen sentences right (%)"),
+            "separation": (1, "Separation (standardised cosine)"),
+        }
         for ax, (column, (scale, label)) in zip(panels, columns.items(), strict=True):
             ax.plot(x, scale * staged[column], color=GREY, linewidth=1)
             for site, style, colour, legend in (

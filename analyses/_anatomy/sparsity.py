@@ -71,6 +71,7 @@ def few_fire(study: Study, models: Models) -> Claim:
     def across(kind: str, column: str) -> str:
         return ", ".join(f"{share:.0%}" for share in means.xs(kind, level=1)[column])
 
+    losses = ", ".join(f"{loss:.2f}" for loss in means.groupby("learning_rate")["loss"].mean())
     most = means.groupby("nonlinearity").max()
     tests = {
         "under a quarter of the neurons fire in every pretrained model": rates.max() < 0.25,
@@ -90,7 +91,8 @@ def few_fire(study: Study, models: Models) -> Claim:
         f"{', '.join(map(str, RATES))}, the dead are {across('ReLU', 'dead')} with ReLU; "
         f"{across('GELU', 'dead')} with GELU; and {across('SwiGLU', 'dead')} with SwiGLU. Those that never "
         f"fire are {across('ReLU', 'never_fire')}; {across('GELU', 'never_fire')}; and "
-        f"{across('SwiGLU', 'never_fire')}.",
+        f"{across('SwiGLU', 'never_fire')}. The mean held-out loss at those rates is {losses} nats a byte. "
+        "A smooth nonlinearity's gradient is exactly zero only where it underflows.",
     ]
     return Claim("Few neurons fire, and only ReLU lets them die", tests, text, ["firing", "twins"])
 
@@ -115,7 +117,8 @@ def draw(tables: dict[str, pd.DataFrame], trained: pd.DataFrame) -> Figure:
             bars = ax.bar(np.arange(len(RATES)) + 0.28 * (number - 1), mean, 0.28, yerr=error, label=kind)
             ax.bar_label(bars, fmt="%.0f", fontsize=7)
         ax.set_xticks(range(len(RATES)), map(str, RATES))
-        ax.set(title=f"Twins: neurons that {title}", xlabel="Learning rate", ylim=(0, 105))
+        ax.set(title=f"Twins: neurons that {title}", xlabel="Learning rate")
+        ax.set_ylim(0, 5 + 110 * trained["never_fire"].max())
         ax.set_ylabel("Neurons (%, range over seeds)")
     right[1].legend(loc="upper left")
     return figure

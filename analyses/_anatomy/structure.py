@@ -80,9 +80,9 @@ def draw_positions(moved: dict[str, np.ndarray], tokens: tuple[str, ...]) -> Fig
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.9))
     for ax, (name, change) in zip(panels, moved.items(), strict=True):
         percent = 100 * change.mean(0)
-        ax.imshow(percent, vmin=0, norm="linear")
+        ax.imshow(percent, vmin=0, vmax=100)
         for (row, column), value in np.ndenumerate(percent):
-            colour = "white" if value > 0.6 * percent.max() else "black"
+            colour = "white" if value > 60 else "black"
             ax.text(column, row, f"{value:.0f}", ha="center", va="center", color=colour)
         ax.set_xticks(range(len(tokens)), tokens)
         ax.set_yticks(range(len(tokens)), tokens)

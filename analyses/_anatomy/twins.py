@@ -44,7 +44,7 @@ class Twin(nn.Module):
 def train_twin(text: str, kind: str, rate: float, seed: int, steps: int) -> dict[str, float]:
     """Train on nine tenths of the text with Adam, and count neurons on the rest.
 
-    A neuron fires when the input of its nonlinearity is positive, and is dead if its key gets no gradient at all.
+    A neuron fires when its nonlinearity's input is positive, and is dead if its key gets no gradient.
     """
     data = torch.tensor(list(text.encode()))
     training, held_out = (part.unfold(0, CONTEXT + 1, 1) for part in data.tensor_split([9 * len(data) // 10]))

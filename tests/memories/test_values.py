@@ -32,7 +32,8 @@ def test_a_masked_model_is_read_by_the_slope_of_its_head_in_context(tiny, oracle
     value = judge.blocks[2].output.dense.weight[:, 4]
     direction = (value - value.mean()) * norm.weight
     direction = direction / direction.square().mean().sqrt()
-    slope = torch.func.jvp(judge.model.cls, (states,), (direction.expand_as(states).clone(),))[1].mean(0)[:-1]
+    _, slopes = torch.autograd.functional.jvp(judge.model.cls, states, direction.expand_as(states))
+    slope = slopes.mean(0)[:-1]
     table = ffnmem.project_values(model, [(2, 4)], facts=FACT)
     np.testing.assert_allclose(table["logit"], (slope - slope.mean()).topk(10).values, atol=1e-3)
 
@@ -77,3 +78,9 @@ def test_mistakes_are_named(tiny):
         ffnmem.project_values(tiny("gpt2"), [(0, 0)], direction="up")
     with pytest.raises(ValueError, match="too little text"):
         ffnmem.project_values(tiny("bert"), [(0, 0)], corpus=["a"])
+
+
+def test_no_neurons_give_an_empty_table(tiny):
+    table = ffnmem.project_values(tiny("gpt2"), [], facts=FACT)
+    assert table.empty
+    assert {"token", "logit", "rise"} <= set(table)

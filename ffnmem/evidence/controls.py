@@ -10,7 +10,7 @@ from typing import Any
 
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.facts.load import load_facts
-from ffnmem.facts.wording import is_chinese, mark_subject
+from ffnmem.facts.wording import is_chinese, mark_subject, mentions
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode_fact
@@ -115,16 +115,28 @@ class Pool:
                 index[name, script_of(fact), key].append(fact)
         return index
 
+    def _subject(self, fact: Fact) -> str | None:
+        """A fact without a subject has the longest of the controls' subjects that its prompt names."""
+        if fact.subject:
+            return fact.subject
+        named = (name for name in self._subjects if mentions(fact.prompt, name))
+        return max(named, key=len, default=None)
+
+    @cached_property
+    def _subjects(self) -> list[str]:
+        return list(dict.fromkeys(fact.subject for fact in self._facts if fact.subject))
+
     def _related(self, fact: Fact) -> dict[str, Iterator[Fact]]:
         """Each kind's facts. A fact is of one kind at most, and one that restates this fact is of none."""
         script, relation, own = script_of(fact), self._relation(fact), set(fact.prompts)
+        subject = self._subject(fact)
 
         def kind_of(other: Fact) -> str | None:
-            inverse = (other.subject, other.answer) == (fact.answer, fact.subject)
+            inverse = (other.subject, other.answer) == (fact.answer, subject)
             if inverse or own.intersection(other.prompts):
                 return None
             same_relation, same_answer = self._relation(other) == relation, other.answer == fact.answer
-            if fact.subject is not None and other.subject == fact.subject:
+            if other.subject is not None and other.subject == subject:
                 return None if same_relation or same_answer else "same_subject"
             return "same_answer" if same_answer else "same_relation" if same_relation else "unrelated"
 
@@ -134,7 +146,7 @@ class Pool:
         return {
             "same_relation": among("same_relation", "relation", relation),
             "same_answer": among("same_answer", "answer", fact.answer),
-            "same_subject": among("same_subject", "subject", fact.subject),
+            "same_subject": among("same_subject", "subject", subject),
             "unrelated": among("unrelated", "any", None),
         }
 

@@ -17,9 +17,11 @@ _UNSEEN = ["paraphrase", "new_context"]
 _MEANINGS = {
     "fact-specific": "these neurons hold this fact and spare its neighbours",
     "subject": "the fact needs these neurons, but they aren't shown to spare the subject's other facts",
-    "relation": "the fact needs these neurons, but they aren't shown to spare the relation's other facts",
-    "answer": "the fact needs these neurons, but they aren't shown to spare other facts with its answer",
+    "relation": "the fact needs these neurons, and so do the relation's other facts",
+    "answer": "the fact needs these neurons, and so do other facts with its answer",
     "not localised": "no neurons were found whose removal erases this fact and little else",
+    "undecided": "the fact needs these neurons, but controls are missing. Give it a subject, or related "
+    "facts",
     "unknown to the model": "there is no stored fact to find",
 }
 
@@ -58,7 +60,7 @@ def _evidence(summary: pd.DataFrame, zeroing: str, p_value: str) -> list[str]:
         f"Controls that took no part in the choice: {changes('located', controls)}.",
     ]
     if missing := [NAMES[test] for test in summary["test"][summary["n"] == 0] if test in NAMES]:
-        sentences.append(f"Missing, and so not passed: {', '.join(missing)}.")
+        sentences[-1] += f" Missing: {', '.join(missing)}."
     if null := changes("null", [*_UNSEEN, "wrong_answer"]):
         sentences.append(f"The same search, aimed at a wrong answer: {null}.")
     if rival := changes("rival", [*_UNSEEN, "same_relation", "same_answer", "same_subject"]):

@@ -82,7 +82,10 @@ class Verdict:
         and twice what the null neurons take, and unrelated facts and text are spared. Spared means that falls
         add up to at most a quarter of the probability. If the same answer or the same relation isn't spared,
         the label is "answer" or "relation", whichever is harmed more. Otherwise it is "fact-specific" if the
-        subject's other facts are spared, and "subject" if not. A test that couldn't be formed is not passed.
+        subject's other facts are spared, and "subject" if not.
+
+        A test that couldn't be formed is not passed: for want of the subject's other facts the label is
+        "subject", and for want of any other it is "undecided".
         """
         chance = pooled(self.effects[self.effects["choice"] == "random"], ["fact", "sample"]).groupby("fact")
         known, counts = self.known.set_index("fact")["known"], self.neurons["fact"].value_counts()
@@ -97,7 +100,8 @@ class Verdict:
                 -ERASED, 2 * np.nan_to_num(null)
             )
             missing = [test for test in TESTS if ("located", test) not in own.index]
-            label = _label(harm, localised) if known[fact] else "unknown to the model"
+            missing += ["null"] if np.isnan(null) else []
+            label = _label(harm, localised, not np.isnan(null)) if known[fact] else "unknown to the model"
             about = {"fact": fact, "label": label, "neurons": counts.get(fact, 0), "p_value": p_value}
             rows.append(about | change | {"null": null, "rival": rival, "missing": ", ".join(missing)})
         return pd.DataFrame(rows)
@@ -119,12 +123,14 @@ def _by_test(values: pd.Series, choice: str) -> dict[str, float]:
     return {t: values.get((choice, t), values.get((choice, STAND_INS.get(t, t)), np.nan)) for t in TESTS}
 
 
-def _label(harm: dict[str, float], localised: bool) -> str:
+def _label(harm: dict[str, float], localised: bool, has_null: bool) -> str:
     if not localised or harm["unrelated"] > SPARED or harm["text"] > SPARED:
         return "not localised"
     shared = {"answer": harm["same_answer"], "relation": harm["same_relation"]}
     if harmed := [label for label, size in shared.items() if size > SPARED]:
         return max(harmed, key=shared.__getitem__)
-    if untested := [label for label, size in shared.items() if np.isnan(size)]:
-        return untested[0]
-    return "fact-specific" if harm["same_subject"] <= SPARED else "subject"
+    if np.isnan(list(shared.values())).any():
+        return "undecided"
+    if not harm["same_subject"] <= SPARED:
+        return "subject"
+    return "fact-specific" if has_null and not np.isnan(harm["unrelated"]) else "undecided"

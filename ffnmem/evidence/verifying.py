@@ -62,6 +62,8 @@ class Trial:
 
 def halve(pool: Pool, wordings: Sequence[Prompt]) -> Halves:
     """Wordings alternate between the halves. A lone one is judged after lead-ins, a weaker test."""
+    # Wordings that differ only after the answer are one input to a causal model.
+    wordings = list({prompt.ids: prompt for prompt in wordings}.values())
     fact, choosing = wordings[0].fact, wordings[::2][:WORDINGS_A_HALF]
     unseen = {"paraphrase": list(wordings[1::2][:WORDINGS_A_HALF])}
     if len(wordings) == 1:

@@ -30,6 +30,7 @@ _DTYPES = {
     **dict.fromkeys(["float16", "fp16"], torch.float16),
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_SETTINGS = "tokenizer_config.json"
 _MEMORY = 2 * 2**30
 
 
@@ -100,6 +101,8 @@ def _boot(origin: str, device: torch.device, dtype: torch.dtype, options: dict[s
     config = AutoConfig.from_pretrained(origin, **options)
     _refuse_unsupported(config)
     tokenizer = AutoTokenizer.from_pretrained(origin, **options)
+    if hasattr(tokenizer, "do_lower_case") and Path(origin).is_dir() and not Path(origin, _SETTINGS).exists():
+        raise ValueError(f"its {_SETTINGS} is missing, and only that says whether text is lower-cased.")
     loader = AutoModelForMaskedLM if _is_masked(config) else AutoModelForCausalLM
     plain, loading = loader.from_pretrained(
         origin, config=config, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options

@@ -30,7 +30,7 @@ class Vocabulary:
             raise ValueError("The model's tokenizer gives no character offsets. It needs a tokenizer.json.")
         encoded = tokenizer("a", return_special_tokens_mask=True)
         ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
-        if all(special):
+        if all(special) or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("The model's tokenizer is empty. Is its tokenizer.json or vocabulary missing?")
         opening, closing = ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
         if prepend_bos is False:

@@ -87,6 +87,25 @@ def test_a_missing_control_is_never_passed(made):
     assert "missing" in [text.get_text().strip() for text in ffnmem.plot.verdict(found.summary).texts]
 
 
+def test_too_few_controls_leave_the_verdict_undecided(made):
+    found = ffnmem.verify(made("planted"), FACTS[0], controls=planted.FACTS[:3], k=8, samples=19)
+    assert found.labels["label"][0] == "undecided"
+    assert "unrelated" in found.labels["missing"][0]
+
+
+def test_a_wording_never_judges_its_own_tokens(made):
+    twice = replace(FACTS[0], paraphrases=[FACTS[0].prompt + " [Y] , the"])
+    found = ffnmem.verify(made("planted"), twice, controls=planted.FACTS, k=4, samples=19)
+    assert "paraphrase" not in set(found.effects["test"])
+
+
+def test_a_fact_without_a_subject_is_not_its_own_control(made):
+    fact, pool = Fact("Farmer Ada loves", FACTS[0].answer), Pool(made("planted"), planted.FACTS, seed=0)
+    controls = pool.controls(fact, encode(pool.model, fact))
+    about_ada = {kind for kind, prompts in controls.items() for p in prompts if "Ada" in p.text}
+    assert about_ada == {"same_subject"}
+
+
 @pytest.mark.parametrize("architecture", ["qwen3", "bert"])
 @pytest.mark.parametrize("method", ["specific", "knowledge_neurons"])
 def test_a_lone_fact_like_nothing_bundled_gets_stand_ins(tiny, architecture, method):

@@ -58,6 +58,13 @@ def test_a_missing_file_is_one_line(folder, name):
         ffnmem.load_model(folder)
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_bert_never_gets_another_tokenizer(tiny_folder, tmp_path, name):
+    folder = shutil.copytree(tiny_folder("bert"), tmp_path / "model", ignore=shutil.ignore_patterns(name))
+    with pytest.raises(ValueError, match=name):
+        ffnmem.load_model(folder)
+
+
 def test_missing_weights_are_never_filled_at_random(folder):
     weights = load_file(folder / "model.safetensors")
     save_file({name: w for name, w in weights.items() if "h.1.mlp" not in name}, folder / "model.safetensors")

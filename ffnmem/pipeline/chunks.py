@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -11,7 +10,7 @@ from typing import Any, Protocol
 
 import xxhash
 
-from ffnmem.pipeline import store
+from ffnmem.pipeline import notices, store
 from ffnmem.pipeline.digest import digest
 from ffnmem.pipeline.job import Job, Outcome
 from ffnmem.progress import progress
@@ -97,7 +96,7 @@ def complete(job: Job, model: Any, folder: Path, executor: Executor, label: str)
     counts: dict[Path, int] = {}
     devices = set()
     texts = xxhash.xxh3_64()
-    messages = defaultdict(list)
+    messages: list[tuple[int, str]] = []
 
     def budget() -> float:
         # Several chunks for each worker, so that none is left idle at the end.
@@ -120,11 +119,10 @@ def complete(job: Job, model: Any, folder: Path, executor: Executor, label: str)
             if outcome.seconds is not None:
                 pace.record(chunk.weight, outcome.seconds)
             devices.add(outcome.device)
-            for message in outcome.messages:
-                messages[re.sub(r"\d+|'.*'|\".*\"", "", message)].append((chunk.count, message))
+            messages += [(chunk.count, message) for message in outcome.messages]
             advance(chunk.count)
-    for alike in messages.values():
-        log.warning("%s, in %d of %d chunks, for example: %s", label, len(alike), len(counts), max(alike)[1])
+    for line in notices.merged(messages, items if isinstance(items, list) else [], len(counts)):
+        log.warning("%s: %s", label, line)
     return Finished(list(counts), sum(counts.values()), texts.hexdigest(), devices)
 
 

@@ -38,9 +38,18 @@ def read(folder: Path) -> Manifest:
         raise damaged(path) from error
     if found != FORMAT:
         raise ValueError(f"{path} has format {found!r}, but ffnmem {ffnmem.__version__} reads only {FORMAT}.")
-    if not all(isinstance(manifest.get(part), kind) for part, kind in _SHAPE.items()):
+    if not (
+        all(_holds(manifest, part, kind) for part, kind in _SHAPE.items())
+        and all(_holds(result, "tables", dict) for result in manifest["results"].values())
+        and isinstance(sections := manifest["report"].get("sections", []), list)
+        and all(_holds(section, "show", list) for section in sections)
+    ):
         raise damaged(path)
     return manifest
+
+
+def _holds(entry: object, name: str, kind: type) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get(name), kind)
 
 
 def damaged(path: Path) -> ValueError:

@@ -11,7 +11,9 @@ from ffnmem.facts.fact import Fact
 def of_relations(facts: list[Fact], relations: str | Iterable[str] | None) -> list[Fact]:
     if relations is None:
         return facts
-    wanted = [relations] if isinstance(relations, str) else list(relations)
+    wanted = (
+        list(relations) if isinstance(relations, Iterable) and not isinstance(relations, str) else [relations]
+    )
     if not wanted:
         raise ValueError("relations is empty. Name some, or leave it out to keep all.")
     known = dict.fromkeys(fact.relation for fact in facts if fact.relation is not None)

@@ -43,6 +43,7 @@ def test_relations():
     [
         ({"relations": ["huge"]}, "Unknown relation 'huge'. Choose from: big, middle, small"),
         ({"relations": []}, "relations is empty"),
+        ({"relations": 36}, "Unknown relation 36"),
         ({"limit": 0}, "limit must be"),
         ({"seed": 0.5}, "seed must be"),
         ({"language": "en"}, "no language column"),

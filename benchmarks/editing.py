@@ -53,7 +53,6 @@ def main() -> None:
     model = ffnmem.load_model(MODEL, device="cpu")
     plain = AutoModelForCausalLM.from_pretrained(MODEL).eval().requires_grad_(False)
     rewrite, corpus = ffnmem.Rewrite(FACT, "Rome"), list(ffnmem.read_corpus(None))
-    ffnmem.edit(model, rewrite, corpus=corpus, steps=2)
     edit, ours = timed(lambda: ffnmem.edit(model, rewrite, corpus=corpus, **SETTINGS), repeats=2)
     [(layer, update)] = edit.updates.items()
     [lesson] = lessons(Ordinary(model, corpus), [rewrite], prefixes=SETTINGS["prefixes"], seed=0)

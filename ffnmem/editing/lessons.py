@@ -116,7 +116,7 @@ def _prefixes(ordinary: Ordinary, count: int, seed: int, chinese: bool) -> list[
         text for text in ordinary.excerpts if len(text.spans) >= max(_PREFIX_TOKENS)
     ] or ordinary.excerpts
     texts = [text for text in texts if is_chinese("".join(text.tokens)) == chinese] or texts
-    drawn = random.Random(seed).sample(texts, min(count, len(texts)))
+    drawn = random.Random(int(seed)).sample(texts, min(count, len(texts)))
     prefixes = []
     for number in range(count):
         text = drawn[number % len(drawn)]

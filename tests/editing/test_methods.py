@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -181,7 +182,7 @@ def test_paraphrases_and_neighbours_take_no_part_and_the_seed_does(tiny):
     )
     plain, same, other = (
         ffnmem.edit(tiny("gpt2"), rewrite, seed=seed, **QUICK).updates[1]
-        for rewrite, seed in ((FRANCE, 0), (tested, 0), (FRANCE, 1))
+        for rewrite, seed in ((FRANCE, 0), (tested, np.int64(0)), (FRANCE, 1))
     )
     assert torch.equal(plain.keys @ plain.values, same.keys @ same.values)
     assert not torch.equal(plain.keys, other.keys)

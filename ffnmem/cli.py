@@ -46,7 +46,8 @@ def probe(
     ffnmem.Fact(prompt, "?" if answer is None else answer, subject=subject)
     texts = None if corpus is None else ffnmem.read_corpus(corpus)
     folder = out or Path("out", re.sub(r"\W+", "-", prompt)[:40].strip("-") or "probe")
-    ffnmem.Run(folder)
+    if out is not None:
+        ffnmem.Run(out)
     if model is None:
         model = CHINESE_MODEL if is_chinese(prompt) else OTHER_MODEL
         print(f"Using {model}. Choose another with --model.", file=sys.stderr)

@@ -45,6 +45,14 @@ def test_a_probe_shows_users_text_as_text(tiny):
     assert page.count("<img") == 5
 
 
+@pytest.mark.parametrize(
+    ("subject", "cause"), [("Spain", "not in the prompt"), ("🥐", "not in bert's vocabulary")]
+)
+def test_probe_refuses_a_subject_that_the_model_cannot_see(tiny, subject, cause):
+    with pytest.raises(ValueError, match=cause):
+        ffnmem.probe(tiny("bert"), Fact("🥐 is from", "Paris", subject=subject))
+
+
 def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp_path):
     facts = [*planted.FACTS[:4], Fact("[X] likes", "durians", subject="Farmer Zoe", id="odd")]
     rows = [(f.id, prompt, f.answer, f.subject, f.relation) for f in facts for prompt in f.prompts]

@@ -66,6 +66,7 @@ def against_chance(
     A random neuron has the layer of the one it stands for, and about its mean absolute activation `at`.
     `change` is "zeroed" or "doubled", and `choice` is "top" or "random".
     """
+    sizes = tuple(sizes)
     for name, count in (("samples", samples), *(("Each of sizes", size) for size in sizes)):
         check_count(name, count)
     prompts = encode(model, facts)

@@ -85,6 +85,7 @@ def selector(method: str, k: int, seed: int, options: dict[str, Any]) -> Selecto
     """The method as a function of targets, each of which it treats alone."""
     check_choice("method", method, METHODS)
     check_count("k", k)
+    check_count("seed", seed, minimum=0)
     allowed = set(knowledge_neurons.__kwdefaults__ or ()) if method == "knowledge_neurons" else set()
     if unknown := sorted(options.keys() - allowed):
         raise ValueError(f"The method {method!r} has no option {unknown[0]!r}.")

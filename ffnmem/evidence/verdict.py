@@ -101,9 +101,14 @@ class Verdict:
             )
             missing = [test for test in TESTS if ("located", test) not in own.index]
             missing += ["null"] if np.isnan(null) else []
+            rivals = {
+                "null": null,
+                "wrong_answer": own["change"].get(("null", "wrong_answer"), np.nan),
+                "rival": rival,
+            }
             label = _label(harm, localised, not np.isnan(null)) if known[fact] else "unknown to the model"
             about = {"fact": fact, "label": label, "neurons": counts.get(fact, 0), "p_value": p_value}
-            rows.append(about | change | {"null": null, "rival": rival, "missing": ", ".join(missing)})
+            rows.append(about | change | rivals | {"missing": ", ".join(missing)})
         return pd.DataFrame(rows)
 
     @property

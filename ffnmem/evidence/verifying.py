@@ -61,17 +61,24 @@ class Trial:
 
 
 def halve(pool: Pool, wordings: Sequence[Prompt]) -> Halves:
-    """Wordings alternate between the halves. A lone one is judged after lead-ins, a weaker test."""
-    # Wordings that differ only after the answer are one input to a causal model.
-    wordings = list({prompt.ids: prompt for prompt in wordings}.values())
-    fact, choosing = wordings[0].fact, wordings[::2][:WORDINGS_A_HALF]
-    unseen = {"paraphrase": list(wordings[1::2][:WORDINGS_A_HALF])}
-    if len(wordings) == 1:
-        alone = wordings[0].alone
-        led = [replace(alone, prompt=lead_in + alone.prompt) for lead_in in _LEAD_INS[script_of(fact)]]
-        unseen = {"new_context": [prompt for each in led for prompt in encode_fact(pool.model, each)]}
+    fact, choosing = wordings[0].fact, _distinct(wordings)[::2][:WORDINGS_A_HALF]
+    unseen = unseen_wordings(pool.model, wordings)
     target = Target(choosing, pool.controls(fact, choosing, CHOOSING))
     return Halves(fact, target, unseen, pool.controls(fact, _joined(unseen), JUDGING))
+
+
+def unseen_wordings(model: Model, wordings: Sequence[Prompt]) -> Controls:
+    """Every second wording. A lone one is judged after lead-ins instead, which is a weaker test."""
+    if paraphrases := _distinct(wordings)[1::2][:WORDINGS_A_HALF]:
+        return {"paraphrase": paraphrases}
+    alone = wordings[0].alone
+    led = [replace(alone, prompt=lead_in + alone.prompt) for lead_in in _LEAD_INS[script_of(alone)]]
+    return {"new_context": [prompt for each in led for prompt in encode_fact(model, each)]}
+
+
+def _distinct(wordings: Sequence[Prompt]) -> list[Prompt]:
+    """Wordings that differ only after the answer are one input to a causal model."""
+    return list({prompt.ids: prompt for prompt in wordings}.values())
 
 
 @splits(prepare=settle_controls)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -30,8 +31,11 @@ class Fact:
     id: str = ""
 
     def __post_init__(self) -> None:
-        paraphrases = (self.paraphrases,) if isinstance(self.paraphrases, str) else self.paraphrases or ()
-        object.__setattr__(self, "paraphrases", tuple(paraphrases))
+        paraphrases = (self.paraphrases,) if isinstance(self.paraphrases, str) else self.paraphrases
+        object.__setattr__(self, "paraphrases", () if paraphrases is None else tuple(paraphrases))
+        for name in ("relation", "language"):
+            if getattr(self, name) is not None:
+                _text(getattr(self, name), f"The {name} of {self.prompt!r}")
         for prompt in (self.prompt, *self.paraphrases):
             _check_prompt(prompt, self.subject)
         object.__setattr__(self, "answer", _text(self.answer, f"The answer to {self.prompt!r}"))
@@ -95,6 +99,8 @@ def _text(value: object, what: str) -> str:
         raise ValueError(f"{what} must be text, not {value!r}.")
     if not value.strip():
         raise ValueError(f"{what} is empty.")
+    if re.search("[\ud800-\udfff]", value):
+        raise ValueError(f"{what} holds bytes that aren't UTF-8: {value!r:.60}.")
     return value.strip()
 
 

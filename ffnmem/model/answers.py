@@ -44,8 +44,10 @@ def read_answers(
 
         logprob = chosen.flatten().tolist()
         if ranks:
-            rank = ((log_probs > chosen).sum(1, dtype=torch.int32) + 1).tolist()
-            top = log_probs.max(1).indices.tolist()
+            best = log_probs.max(1).indices
+            # In half precision tokens tie, and only the one that is predicted has rank 1.
+            ahead = (log_probs > chosen).sum(1, dtype=torch.int32).maximum(best != targets[:, 0])
+            rank, top = (ahead + 1).tolist(), best.tolist()
         end, own_slopes = 0, []
         for branch in group:
             own, outcome = slice(end, end := end + len(branch.variant.prompt.answer)), branch.outcome

@@ -8,11 +8,11 @@ from ffnmem import plot
 from ffnmem.errors import check_count
 from ffnmem.evidence.knowing import knows
 from ffnmem.evidence.roles import mean_by_role
-from ffnmem.evidence.verifying import verify
+from ffnmem.evidence.verifying import unseen_wordings, verify
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.interventions.tracing.states import trace
 from ffnmem.model.model import Model
-from ffnmem.model.prompts import encode_fact
+from ffnmem.model.prompts import encode, encode_fact
 from ffnmem.pipeline.reporting import Section
 from ffnmem.pipeline.run import Run
 from ffnmem.splitting import seed_for
@@ -62,9 +62,8 @@ def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
     usable, reasons = [], []
     for fact in facts:
         try:
-            usable.append(encode_fact(model, fact)[0].fact)
-        except IndexError:
-            reasons.append(f"In {fact.prompts[0]!r} the answer comes first, and the model is causal.")
+            unseen_wordings(model, encode_fact(model, fact) or encode(model, fact))
+            usable.append(fact)
         except ValueError as error:
             reasons.append(str(error))
     if not usable:

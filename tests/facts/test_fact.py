@@ -24,6 +24,7 @@ def test_another_subject_takes_every_wording():
     [
         ("a", " ", "answer to 'a' is empty"),
         ("", "b", "prompt is empty"),
+        ("a\udcff", "b", "aren't UTF-8"),
         ("a", 1984, "must be text"),
         ("[X] is", "b", "Give subject="),
         ("a [MASK][MASK]", "b", "marks the answer 2 times"),

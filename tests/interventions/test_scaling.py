@@ -92,3 +92,9 @@ def test_a_table_of_several_facts_gives_each_its_own_rows(tiny):
 def test_bad_input_names_its_cause(tiny, neurons, options, cause):
     with pytest.raises(ValueError, match=cause):
         ffnmem.ablate(tiny("gpt2"), FRANCE, neurons, **options)
+
+
+def test_of_tied_tokens_only_the_predicted_one_is_correct(tiny_folder):
+    model = ffnmem.load_model(tiny_folder("llama"))
+    model.bridge.unembed.original_component.weight.detach().zero_()
+    assert not ffnmem.score(model, JAPAN).correct[0]

@@ -99,6 +99,12 @@ def test_by_role_restores_all_the_masks_together(tiny):
     assert top.loc["last", "prob"] == pytest.approx(top.loc["last", "prob_clean"], rel=1e-4)
 
 
+def test_a_role_shows_a_character_once_however_many_bytes_it_has(tiny):
+    fact = Fact("[X]的爸爸🥐是", "巴黎", subject="法国")
+    table = ffnmem.trace(tiny("gpt2"), fact, sites="ffn", samples=1, by_role=True)
+    assert table.loc[table["role"] == "following", "token"].iloc[0] == "爸爸🥐"
+
+
 def test_roles(farm):
     def roles(fact):
         table = ffnmem.trace(farm["planted"], fact, sites="ffn", samples=1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ffnmem.model.model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Prompt
 
@@ -44,3 +45,10 @@ def cells(
         for layer, window in enumerate(windows)
         for p in groups.values()
     ]
+
+
+def label(model: Model, prompt: Prompt, positions: Sequence[int]) -> str:
+    """The positions' text. A character that is cut into bytes labels each of them, and is written once."""
+    decode = model.vocabulary.tokenizer.backend_tokenizer.decode
+    continues = (p - 1 in positions and decode(prompt.ids[:p]).endswith("\ufffd") for p in positions)
+    return "".join(prompt.tokens[p][cut:] for p, cut in zip(positions, continues, strict=True))

@@ -9,7 +9,7 @@ import pandas as pd
 from ffnmem.errors import check_choice
 from ffnmem.facts.fact import Facts
 from ffnmem.interventions.choices import chosen
-from ffnmem.interventions.tracing.cells import cells, roles
+from ffnmem.interventions.tracing.cells import cells, label, roles
 from ffnmem.interventions.tracing.corruption import Swap, corruption
 from ffnmem.interventions.tracing.pairs import effects, paired
 from ffnmem.interventions.tracing.restoring import estimated, measured
@@ -90,7 +90,7 @@ def trace(
         site=[cell.site for _, cell in listed],
         layer=[cell.layer for _, cell in listed],
         position=[cell.positions[0] for _, cell in listed],
-        token=["".join(prompt.tokens[p] for p in cell.positions) for prompt, cell in listed],
+        token=[label(model, prompt, cell.positions) for prompt, cell in listed],
         role=[cell.role for _, cell in listed],
         **{name: np.concatenate([own[name] for own in numbers]) for name in numbers[0]},
     )

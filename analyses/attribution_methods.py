@@ -143,7 +143,7 @@ def draw(table: pd.DataFrame, x: str, label: str, title: str) -> Figure:
             )
         ax.set(title=model, xlabel=label, xscale="log", ylim=(-0.03, 1.03))
         if x == "depth":
-            ax.set_xticks(DEPTHS)
+            ax.set_xticks([20, 50, 100, 200, 500])
         ax.xaxis.set_major_formatter("{x:g}")
         ax.tick_params(which="minor", labelbottom=False)
     panels[0].set_ylabel("Share of the true top 20 (95% interval)")

@@ -133,7 +133,7 @@ def _points(ax: Axes, rows: pd.DataFrame, x: np.ndarray, **style: object) -> Non
 
 @themed
 def draw_effects(overall: pd.DataFrame) -> Axes:
-    ax, x = axes(None, size=(6.0, 3.4)), np.arange(len(overall))
+    ax, x = axes(None, size=(7.2, 3.4)), np.arange(len(overall))
     _points(ax, overall, x - 0.06, color=BLUE, label="Here (95% interval)")
     ax.plot(x + 0.06, overall["paper"], "D", color=BLACK, markersize=4, label="Dai et al.")
     ax.set_xticks(x, overall["method"] + ",\n" + overall["change"])
@@ -185,7 +185,8 @@ def main(study: Study) -> None:
     listed, chosen, table = reproduce(study, usable)
     overall, by_relation = summarise(table.merge(listed))
     layers = pd.crosstab(chosen["layer"], chosen["method"], normalize="columns")
-    layers = layers.reindex(columns=[OURS, BASELINE], fill_value=0).rename_axis(columns=None).reset_index()
+    layers = layers.reindex(range(layers.index.max() + 1), columns=[OURS, BASELINE], fill_value=0)
+    layers = layers.rename_axis(columns=None).reset_index()
     both, missed, extra = pairs["side"].value_counts()[["both", "left_only", "right_only"]]
     theirs, ours = both + missed, both + extra
     agreement = {"facts": pairs["fact"].nunique(), "published": theirs, "found": ours, "both": both}
@@ -216,8 +217,8 @@ def main(study: Study) -> None:
         f"Answers move less than probabilities: {zeroed['correct_before']:.1%} of the prompts are answered "
         f"correctly, {zeroed['correct_after']:.1%} after zeroing and {doubled['correct_after']:.1%} after "
         "doubling.",
-        f"Neurons chosen by activation alone give {describe(cases[BASELINE, 'zeroed'])} when zeroed, and "
-        f"{describe(cases[BASELINE, 'doubled'])} when doubled.",
+        f"For neurons chosen by activation alone, zeroing gives {describe(cases[BASELINE, 'zeroed'])}. "
+        f"Doubling gives {describe(cases[BASELINE, 'doubled'])}.",
         f"Of EleutherAI's {theirs} published neurons for {agreement['facts']} facts, {both} "
         f"({both / theirs:.1%}) are found, with {extra} that they don't list.",
     ]

@@ -54,13 +54,13 @@ def test_probe_refuses_a_subject_that_the_model_cannot_see(tiny, subject, cause)
 
 
 def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp_path):
-    facts = [*planted.FACTS[:4], Fact("[X] likes", "durians", subject="Farmer Zoe", id="odd")]
+    facts = [*planted.FACTS[:6], Fact("[X] likes", "durians", subject="Farmer Zoe", id="odd")]
     rows = [(f.id, prompt, f.answer, f.subject, f.relation) for f in facts for prompt in f.prompts]
     table = pd.DataFrame(rows, columns=["id", "prompt", "answer", "subject", "relation"])
     table.to_csv(tmp_path / "facts.csv", index=False)
     code, printed = command("study", "facts.csv", "--model", planted.save(tmp_path / "m"), "--out", "run")
     assert code == 0
-    assert printed.out.startswith("Verdicts on 4 facts: 3 fact-specific, 1 subject")
+    assert printed.out.startswith("Verdicts on 6 facts: 6 fact-specific")
     assert "1 more were left out" in printed.out
     assert {path.stem for path in tmp_path.glob("run/figures/*.png")} == {"verdict", "trace"}
 

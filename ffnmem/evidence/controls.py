@@ -84,11 +84,10 @@ class Pool:
     def wrong_answer(self, fact: Fact) -> str | None:
         """Another answer of the relation, or failing that of any other fact."""
         related = self._related(fact)
-        true = {other.answer for other in self._index["subject", script_of(fact), fact.subject]}
+        about = self._index["subject", script_of(fact), fact.subject] if fact.subject else []
+        true = {other.answer for other in about if self._relation(other) == self._relation(fact)}
         others = self._usable(chain(related["same_relation"], related["unrelated"]))
-        return next(
-            (p.fact.answer for p in others if fact.subject is None or p.fact.answer not in true), None
-        )
+        return next((prompt.fact.answer for prompt in others if prompt.fact.answer not in true), None)
 
     @cached_property
     def _relations(self) -> dict[str, str]:

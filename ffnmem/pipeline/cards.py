@@ -19,7 +19,7 @@ from ffnmem.model.prompts import Prompt, encode
 from ffnmem.model.reading import ordinary_text, read_site
 from ffnmem.model.tables import prompt_table
 from ffnmem.model.variants import Change, Variant
-from ffnmem.pipeline.reporting import _templates
+from ffnmem.pipeline.reporting import template
 from ffnmem.splitting import splits
 
 MOST_CARDS = 200
@@ -48,7 +48,7 @@ class Cards:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return _templates().get_template("cards.html").render(cards=self._cards())
+        return template("cards.html").render(cards=self._cards())
 
     def _cards(self) -> list[dict[str, Any]]:
         triggers, values = self.triggers.groupby(_KEY), self.values.groupby([*_KEY, "direction"])

@@ -19,7 +19,7 @@ from ffnmem.model.model import Model
 from ffnmem.model.prompts import encode, encode_fact
 from ffnmem.pipeline import manifest, parts
 from ffnmem.pipeline.parts import Part
-from ffnmem.pipeline.reporting import Section, _templates
+from ffnmem.pipeline.reporting import Section, template
 from ffnmem.pipeline.run import Run
 from ffnmem.progress import progress
 
@@ -52,7 +52,7 @@ class Probe:
         return "\n\n".join(blocks)
 
     def _repr_html_(self) -> str:
-        return _templates().get_template("probe.html").render(probe=self, draw=self._png)
+        return template("probe.html").render(probe=self, draw=self._png)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the tables, the figures and the report, and return the path of `report.html`."""

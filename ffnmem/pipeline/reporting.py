@@ -72,8 +72,7 @@ def block_path(folder: Path, name: str) -> Path:
 
 def write_pages(folder: Path, listed: manifest.Manifest) -> Path:
     check_readme(folder)
-    templates = _templates()
-    script = templates.get_template("sort.js").render()
+    script = template("sort.js").render()
     context = {
         "title": listed["report"].get("title", "ffnmem report"),
         "findings": listed["report"].get("findings", []),
@@ -81,11 +80,11 @@ def write_pages(folder: Path, listed: manifest.Manifest) -> Path:
         "provenance": _provenance(listed),
         "environment": {name: value for name, value in listed["environment"].items() if value},
     }
-    page = templates.get_template("report.html").render(
+    page = template("report.html").render(
         context, script=script, script_hash=_base64(hashlib.sha256(script.encode()).digest())
     )
     page = page.replace("/* font */", _font_face(page), 1)
-    readme = templates.get_template("README.md").render(context, signature=SIGNATURE, limit=README_ROWS)
+    readme = template("README.md").render(context, signature=SIGNATURE, limit=README_ROWS)
     store.write(folder / "README.md", readme.encode())
     store.write(folder / "report.html", page.encode())
     return folder / "report.html"
@@ -195,6 +194,10 @@ def _font_face(page: str) -> str:
 
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+def template(name: str) -> jinja2.Template:
+    return _templates().get_template(name)
 
 
 @cache

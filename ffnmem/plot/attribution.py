@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
 
 
-def _first_prompt(table: pd.DataFrame) -> pd.DataFrame:
+def first_prompt(table: pd.DataFrame) -> pd.DataFrame:
     if table.empty:
         raise ValueError("The table has no rows to draw.")
     return table[(table["fact"] == table["fact"].iloc[0]) & (table["prompt"] == table["prompt"].iloc[0])]
@@ -20,7 +20,7 @@ def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         raise ValueError(
             'attribution_map needs the positions: use attribute(..., at="all", by_position=True).'
         )
-    rows = _first_prompt(table)
+    rows = first_prompt(table)
     grid = rows.pivot_table(index=["position", "token"], columns="layer", values="score", aggfunc="sum")
     grid = grid.reindex(columns=range(rows["layer"].max() + 1)).fillna(0)
     ax = axes(ax, size=(6.4, min(1.4 + 0.28 * len(grid), 16)))
@@ -36,7 +36,7 @@ def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 @themed
 def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None) -> Axes:
     """The first prompt's best neurons, from `attribute`."""
-    rows = _first_prompt(table).nlargest(count, "score")
+    rows = first_prompt(table).nlargest(count, "score")
     ax = axes(ax, size=(4.8, 1.2 + 0.19 * len(rows)))
     ax.barh(range(len(rows)), rows["score"], color=BLUE)
     ax.set_yticks(range(len(rows)), [f"{row.layer}·{row.neuron}" for row in rows.itertuples()])
@@ -48,7 +48,7 @@ def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None)
 @themed
 def ablation_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The first prompt's probability as more neurons are zeroed, from `against_chance`."""
-    rows = _first_prompt(table)
+    rows = first_prompt(table)
     rows = rows[rows["change"] == "zeroed"]
     top = rows[rows["choice"] == "top"]
     random = rows[rows["choice"] == "random"].groupby("k")["prob_after"].agg(["mean", "min", "max"])

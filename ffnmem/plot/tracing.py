@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ffnmem.errors import check_choice
 from ffnmem.evidence.roles import ROLES, mean_by_role
 from ffnmem.evidence.statistics import summarise
-from ffnmem.plot.attribution import _first_prompt
+from ffnmem.plot.attribution import first_prompt
 from ffnmem.plot.theme import BLUE, DIVERGING, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, themed
 
 _SITES = {"residual": "Residual stream", "ffn": "FFN", "attention": "Attention"}
@@ -39,7 +39,7 @@ def trace_map(
     """
     check_choice("value", value, _UNITS)
     _require(table, "trace", "site", "position", value)
-    rows = _first_prompt(table)
+    rows = first_prompt(table)
     tokens = rows.drop_duplicates("position").sort_values("position")
     labels = [
         repr(token)[1:-1] if token.isspace() else token.strip()[:24] for token in tokens["token"].astype(str)

@@ -8,7 +8,7 @@ import pandas as pd
 from torch import nn
 
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import chosen, indices
+from ffnmem.interventions.choices import Layers, chosen, layers_or_all
 from ffnmem.interventions.effects import effect_table
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
@@ -17,7 +17,6 @@ from ffnmem.model.variants import Variant
 from ffnmem.model.weights import Part, borrowing, size_of, weights_of
 from ffnmem.progress import progress
 
-Layers = int | Iterable[int] | None
 Parts = Part | Iterable[Part] | Mapping[Part, Layers]
 Piece = tuple[Part, int]
 
@@ -72,15 +71,11 @@ def graft(
 def _pieces(model: Model, parts: Parts, layers: Layers) -> list[Piece]:
     if isinstance(parts, Mapping) and layers is not None:
         raise ValueError("parts already gives each part its layers. Leave out layers=.")
-
-    def checked(some: Layers) -> Iterable[int]:
-        return range(model.n_layers) if some is None else indices("layer", some, model.n_layers)
-
-    shared = checked(layers)
+    shared = layers_or_all(layers, model.n_layers)
     return [
         (part, layer)
         for part in chosen("part", parts, get_args(Part))
-        for layer in (checked(parts[part]) if isinstance(parts, Mapping) else shared)
+        for layer in (layers_or_all(parts[part], model.n_layers) if isinstance(parts, Mapping) else shared)
     ]
 
 

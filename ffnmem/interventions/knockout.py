@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from ffnmem.errors import check_choice
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import indices
+from ffnmem.interventions.choices import Layers, as_list, indices
 from ffnmem.interventions.effects import effect_table
 from ffnmem.interventions.windows import windows
 from ffnmem.model.engine import Batch, batches
@@ -48,7 +48,7 @@ def knock_out(
     at: Places = "answer",
     sources: Places = "subject",
     window: int | None = None,
-    layers: int | Iterable[int] | None = None,
+    layers: Layers = None,
 ) -> pd.DataFrame:
     """Stop the positions `at` from attending to `sources`, and measure the answer before and after.
 
@@ -66,9 +66,7 @@ def knock_out(
     spans = windows(model.n_layers, window) if layers is None else [indices("layer", layers, model.n_layers)]
     prompts = encode(model, facts)
     pairs = None if neurons is None else pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
-    at, sources = (
-        list(p) if isinstance(p, Iterable) and not isinstance(p, str) else p for p in (at, sources)
-    )
+    at, sources = (places if isinstance(places, str) else as_list(places) for places in (at, sources))
     blocks = [
         _Block(prompt, span, _positions(prompt, at), _positions(prompt, sources))
         for prompt in prompts

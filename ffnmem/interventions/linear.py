@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ffnmem.facts.corpus import Corpus, read_corpus
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import indices
+from ffnmem.interventions.choices import Layers, layers_or_all
 from ffnmem.interventions.effects import effect_table
 from ffnmem.model.engine import run, scan
 from ffnmem.model.kernels import matrix
@@ -23,8 +23,6 @@ from ffnmem.model.prompts import Excerpt, Prompt, encode, excerpts
 from ffnmem.model.reading import ordinary_positions, ordinary_text
 from ffnmem.model.variants import Outcome, Variant
 from ffnmem.splitting import splits
-
-Layers = int | Iterable[int] | None
 
 # Each input of the nonlinearity: the column of its slope, and the projection that makes it.
 _INPUTS: dict[Site, tuple[str, str]] = {"up": ("slope", "mlp.in"), "gate": ("gate_slope", "mlp.gate")}
@@ -45,7 +43,7 @@ def linearize(
     """
     if fit is not None and corpus is not None:
         raise ValueError("Give corpus= to fit the lines or fit= to reuse them, not both.")
-    chosen = None if layers is None else _checked(model, layers)
+    chosen = None if layers is None else layers_or_all(layers, model.n_layers)
     prompts = encode(model, facts)
     by_text: dict[tuple[str, ...], list[Prompt]] = defaultdict(list)
     for prompt in prompts:
@@ -65,7 +63,7 @@ def fit_linear(model: Model, corpus: Corpus | None = None, *, layers: Layers = N
 
     A gated FFN adds `gate_slope` · gate. `r2` is the share of the activation's variance explained.
     """
-    chosen, sites = _checked(model, layers), _sites(model)
+    chosen, sites = layers_or_all(layers, model.n_layers), _sites(model)
     size = len(sites) + 2
     moments = {layer: torch.zeros(size, size, model.n_neurons, dtype=torch.float64) for layer in chosen}
 
@@ -147,16 +145,12 @@ def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[T
     if not isinstance(fit, pd.DataFrame) or not {"layer", "neuron", *columns} <= set(fit):
         raise ValueError(f"fit must be a table from fit_linear, with the columns {', '.join(columns)}.")
     lines = {}
-    for layer in _checked(model, fit["layer"].unique() if layers is None else layers):
+    for layer in layers_or_all(fit["layer"].unique() if layers is None else layers, model.n_layers):
         own = fit[fit["layer"] == layer].sort_values("neuron")
         if not np.array_equal(own["neuron"], np.arange(model.n_neurons)):
             raise ValueError(f"fit lacks a line for each of the {model.n_neurons} neurons of layer {layer}.")
         lines[layer] = torch.tensor(own[columns].to_numpy(np.float32).T.copy(), device=model.device)
     return lines
-
-
-def _checked(model: Model, layers: Layers) -> list[int]:
-    return indices("layer", range(model.n_layers) if layers is None else layers, model.n_layers)
 
 
 def _sites(model: Model) -> list[Site]:

@@ -1,7 +1,7 @@
 """Hide the subject from a model: by noise on its embeddings, or by putting another subject in its place."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -11,6 +11,7 @@ import torch
 
 from ffnmem.errors import check_count
 from ffnmem.facts.fact import Fact
+from ffnmem.interventions.choices import as_list
 from ffnmem.model.embeddings import word_embeddings
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode_fact
@@ -56,8 +57,7 @@ def _swapped(model: Model, prompt: Prompt, swap: Swap) -> list[Prompt]:
         if prompt.fact.id not in swap:
             raise ValueError(f"swap has no subject for the fact {prompt.fact.id!r}.")
         swap = swap[prompt.fact.id]
-    wording = (prompt.fact.prompt, *prompt.fact.paraphrases)[prompt.wording]
-    alone = replace(prompt.fact, prompt=wording, paraphrases=())
+    alone = prompt.alone
     others = [p for subject in _subjects(swap) for p in encode_fact(model, alone.with_subject(subject))]
     others = [other for other in others if other.ids != prompt.ids]
     if not others:
@@ -67,7 +67,7 @@ def _swapped(model: Model, prompt: Prompt, swap: Swap) -> list[Prompt]:
 
 def _subjects(swap: Subjects) -> list[str]:
     subjects = []
-    for other in swap if isinstance(swap, Iterable) and not isinstance(swap, str) else [swap]:
+    for other in as_list(swap):
         subject = other.subject if isinstance(other, Fact) else other
         if not isinstance(subject, str):
             raise ValueError(f"swap takes subjects, or facts that have one, not {other!r:.80}.")

@@ -18,7 +18,8 @@ from ffnmem.splitting import splits
 def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | None = None) -> pd.DataFrame:
     """Every number that a layer's FFN, by default the middle one, reads and writes for a word's tokens.
 
-    The word is `word`, or the one that `text` marks `[[like this]]`. The values of `stage`, in order:
+    The word is `word`, or the one that `text` marks `[[like this]]`. The column `word` holds the text that
+    its tokens cover, because the bytes of one character each have it as `token`. The stages, in order:
 
     - "stream": the residual stream, attention's output included.
     - "input": what the FFN reads, which in most models is the stream after a norm.
@@ -51,6 +52,8 @@ def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | N
         stages |= {"normalised": seen["residual"] - stream, "sum": seen["residual"]}
     else:
         stages["sum"] = seen["residual"]
+    spans = dict(zip(excerpt.body, excerpt.spans, strict=True))
+    covered = excerpt.text[spans[positions[0]][0] : spans[positions[-1]][1]].strip()
     parts = [
         pd.DataFrame(
             {
@@ -60,6 +63,7 @@ def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | N
                 "stage": stage,
                 "unit": np.arange(values.shape[1]),
                 "value": values[row].astype(float),
+                "word": covered,
             }
         )
         for row, position in enumerate(positions)

@@ -9,9 +9,10 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ffnmem.errors import check_choice
+from ffnmem.errors import check_choice, check_count
 from ffnmem.plot.attribution import first_prompt
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
+from ffnmem.plot.tracing import _require
 
 _SITES = {"attention": ("After attention", ORANGE, "s"), "ffn": ("After the FFN", BLUE, "o")}
 _STAGES = {
@@ -29,6 +30,7 @@ _SIGNIFICANT = 0.05
 def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = None) -> Axes:
     """The first prompt's `value`, "rank" or "prob", after each sub-layer, in that sub-layer's colour."""
     check_choice("value", value, ("rank", "prob"))
+    _require(table, "logit_lens", "layer", "site", value)
     rows = first_prompt(table)
     x, y = (rows["layer"] + np.where(rows["site"] == "ffn", 0.25, -0.25)).to_numpy(), rows[value].to_numpy()
     ax = axes(ax)
@@ -56,6 +58,7 @@ def ffn_walk(table: pd.DataFrame, *, position: int | None = None) -> Figure:
 
     A panel's width is in proportion to its vector's length.
     """
+    _require(table, "walk_ffn", "stage", "word")
     position = table["position"].max() if position is None else position
     rows = table[table["position"] == position]
     if rows.empty:
@@ -82,8 +85,7 @@ def ffn_walk(table: pd.DataFrame, *, position: int | None = None) -> Figure:
                 fontsize=8,
             )
     panels[-1].set_xlabel("Dimension of the stream, or neuron")
-    word = "".join(table.drop_duplicates("position")["token"]).strip()
-    token = rows["token"].iloc[0].strip()
+    word, token = rows["word"].iloc[0], rows["token"].iloc[0].strip()
     part = "" if table["position"].nunique() == 1 else f", a token of “{word}”,"
     figure.suptitle(f"“{token}”{part} through the FFN of layer {rows['layer'].iloc[0]}")
     return figure
@@ -107,6 +109,8 @@ def contrast(
     ax: Axes | None = None,
 ) -> Axes:
     """The best neurons' mean activations in each group, from `contrast`. A star marks p < 0.05."""
+    _require(table, "contrast", "mean_first", "mean_second", "p_value")
+    check_count("count", count)
     rows = table.head(count)
     ax = axes(ax, size=(5.6, 1.4 + 0.19 * len(rows)))
     y = np.arange(len(rows))

@@ -34,3 +34,16 @@ def test_the_contrast_stars_only_significant_neurons(tiny):
     table = ffnmem.contrast(tiny("gpt2"), ["a [[b]]", "c [[b]]"], ["d [[b]]", "e [[b]]"], top_k=2)
     ax = plot.contrast(table.assign(p_value=[0.01, 0.5]))
     assert [label.get_text().startswith("*") for label in ax.get_yticklabels()] == [True, False]
+
+
+@pytest.mark.parametrize("word", ["𠮷", "𠮷𠮷", "法国"])
+def test_the_walks_title_spells_the_word_once_however_it_is_cut(tiny, word):
+    table = ffnmem.walk_ffn(tiny("gpt2"), f"a [[{word}]] b")
+    assert "𠮷" not in word or table["position"].nunique() > len(word)
+    assert f"“{word}”" in plot.ffn_walk(table).get_suptitle().split("a token of")[-1]
+
+
+@pytest.mark.parametrize("figure", [plot.logit_lens, plot.ffn_walk, plot.contrast])
+def test_another_verbs_table_is_refused(tiny, figure):
+    with pytest.raises(ValueError, match="needs the rows of"):
+        figure(ffnmem.score(tiny("gpt2"), Fact("法国的首都是", "巴黎")))

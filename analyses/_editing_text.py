@@ -89,13 +89,15 @@ def many(run: ffnmem.Run, found: dict[str, Any]) -> tuple[str, Section]:
 def layers(run: ffnmem.Run, found: dict[str, Any]) -> tuple[str, Section]:
     table, traced = found["by_layer"], found["traced"].set_index("layer")
     shown = wide(table, "layer")
-    shown.insert(0, "traced effect", [span(*row, 3) for row in traced[["mean", "low", "high"]].to_numpy()])
+    shown.insert(
+        0, "traced effect (nats)", [span(*row, 2) for row in traced[["mean", "low", "high"]].to_numpy()]
+    )
     run.save("by_layer", shown, summary=True)
     choices = found["choices"].set_index("edited_in")[["mean", "low", "high"]]
     said = {name: span(*row, 2) for name, row in choices.iterrows()}
     _, low, high = choices.loc["difference"]
     verdict = "better than" if low > 0 else "worse than" if high < 0 else "not measurably different from"
-    count = int(traced["n"].max())
+    count, best = int(traced["n"].max()), values(table, "layer", "score").fillna(0).idxmax()
     finding = (
         f"Editing each fact where tracing finds it is {verdict} always editing layer {found['default']}: "
         f"the new answer's probability on paraphrases is {said['traced layer']} against "
@@ -106,9 +108,10 @@ def layers(run: ffnmem.Run, found: dict[str, Any]) -> tuple[str, Section]:
     text = (
         f"gpt2 puts the old answer first for {found['known']} of {found['of']} rewrites, and these are the "
         f"first {count} of them. A fact's traced layer is the one of those edited where restoring the FFN "
-        "at the subject's last token, in a window of 3 layers, regains most probability (5 noise samples). "
-        f"ROME has 4 prefixes here. On average the traced effect peaks in layer {traced['mean'].idxmax()}, "
-        f"and the score in layer {values(table, 'layer', 'score').fillna(0).idxmax()}."
+        "at the subject's last token, in a window of 3 layers, regains most log-probability (5 noise "
+        f"samples). The mean probability regained is {found['regained']:.3f} at most, too little to rank "
+        "layers by. ROME has 4 prefixes here. On average the traced effect peaks in layer "
+        f"{traced['mean'].idxmax()}, and the score in layer {best}."
     )
     return finding, Section("Is the traced layer the best one to edit?", text, ["layers", "by_layer"])
 
@@ -133,13 +136,14 @@ def few(run: ffnmem.Run, found: dict[str, Any]) -> tuple[str, Section]:
 
 def chinese(run: ffnmem.Run, found: dict[str, Any]) -> tuple[str, Section]:
     shown = run.save("chinese_edit", found["chinese"], summary=True)
-    default, plain = shown.iloc[0], shown.iloc[-1]
+    default, short, plain = (row for _, row in shown.iterrows())
     kept = (found["groups"]["other capitals"]["rank_after"] == 1).mean()
     finding = (
         "After 法国的首都是 → 伦敦 on bert-base-chinese, 伦敦 is the top answer on "
         f"{default['unseen wordings']} unseen wordings. {default['other capitals']} other known capitals "
         f"keep theirs, which {'meets' if kept >= TARGET_KEPT else 'misses'} the target of "
-        f"{TARGET_KEPT:.0%}. Without sparing look-alike subjects, {plain['other capitals']} do."
+        f"{TARGET_KEPT:.0%}. Without sparing look-alike subjects, {plain['other capitals']} do. With only "
+        f"the package's few pages as the corpus in place of CMRC 2018, {short['other capitals']} do."
     )
     text = [
         f"ROME in layer {found['layer']}. CMRC 2018 gives 20,000 tokens. The table counts the prompts whose "

@@ -101,13 +101,13 @@ def by_layer(study: Study, model: ffnmem.Model, known: list[Rewrite], options: d
         layer: tried(study, f"layer_{layer}", model, known, layers=layer, **options) for layer in layers
     }
     table = stacked(results, "layer")
-    title = f"ROME in each layer of gpt2, on {len(known)} known facts, with 95% intervals"
+    title = f"ROME by layer of gpt2, on {len(known)} known facts, with 95% intervals"
     run.figure("layers", ffnmem.plot.edit_scores, table, by="layer", title=title)
 
     prompts = pd.concat({layer: result.prompts for layer, result in results.items()}, names=["layer"])
     unseen = prompts[prompts["kind"] == "paraphrase"]
     success = unseen.groupby(["fact", "layer"])["prob_after"].mean().unstack()
-    effect = trace.pivot_table(index="fact", columns="layer", values="effect").loc[success.index, layers]
+    effect = trace.pivot_table(index="fact", columns="layer", values="log_effect").loc[success.index, layers]
     default = default_layers(model, several=False)[0]
     traced = success.to_numpy()[range(len(success)), effect.to_numpy().argmax(1)]
     choices = pd.DataFrame(
@@ -115,7 +115,8 @@ def by_layer(study: Study, model: ffnmem.Model, known: list[Rewrite], options: d
     ).melt(var_name="edited_in", ignore_index=False)
     return {
         "by_layer": table,
-        "traced": summarise(trace[trace["layer"].isin(layers)], "effect", ["layer"]),
+        "traced": summarise(trace[trace["layer"].isin(layers)], "log_effect", ["layer"]),
+        "regained": trace.groupby("layer")["effect"].mean()[layers].max(),
         "choices": summarise(choices.reset_index(), "value", ["edited_in"]),
         "agree": int((effect.idxmax(axis=1) == success.idxmax(axis=1)).sum()),
         "default": default,

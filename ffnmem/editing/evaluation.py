@@ -145,7 +145,8 @@ def _answers(model: Model, tests: Sequence[_Test]) -> pd.DataFrame:
             assert outcome.log_probs is not None
             for prompt in sharing[first.ids, first.answer]:
                 own = outcome.log_probs[range(len(prompt.targets)), prompt.targets]
-                rank = int((outcome.log_probs > own[:, None]).sum(1).max()) + 1
+                ahead = int((outcome.log_probs > own[:, None]).sum(1).max())
+                rank = 1 + max(ahead, outcome.prediction != prompt.targets)  # a tie isn't first place
                 found[prompt] = replace(outcome, logprob=own.sum().item(), rank=rank, log_probs=None)
 
     def row(test: _Test) -> dict[str, object]:

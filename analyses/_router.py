@@ -111,12 +111,15 @@ def router(study: Study) -> tuple[list[str], Section]:
             f"keep {spread(share['fact', 'firing'], '.0%')} of their activation, and look-alikes "
             f"{spread(share['look-alike', 'firing'], '.0%')}, so attention "
             f"{'does' if quieter else 'is not shown to'} switch on the fact's neurons in particular. "
-            f"Putting just those back returns {spread(share['fact', 'rescued'], '.0%')} of the lost "
-            "probability, and putting back the whole FFN at the answer returns "
-            f"{spread(share['all', 'rescued'], '.0%')}. With that FFN silenced and attention free, "
-            f"{spread(share['all', 'surviving'], '.0%')} survives: "
+            f"Holding just those at their blocked values leaves {spread(share['fact', 'surviving'], '.0%')} "
+            "of what depends on the subject, and the look-alikes "
+            f"{spread(share['look-alike', 'surviving'], '.0%')}. Putting just those back returns "
+            f"{spread(share['fact', 'rescued'], '.0%')} of the lost probability, and putting back the whole "
+            f"FFN at the answer returns {spread(share['all', 'rescued'], '.0%')}. With attention free and "
+            f"that FFN held as it is without the subject, {spread(share['all', 'surviving'], '.0%')} "
+            "survives: "
             + (
-                "attention delivers that much of the answer without the FFN there."
+                "that much of the answer arrives without the FFN there seeing the subject."
                 if carried
                 else "there is no sign that attention delivers the answer without it."
             )

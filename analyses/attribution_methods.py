@@ -196,7 +196,9 @@ def main(study: Study) -> None:
     outside = listing(outside_shortlist(rows, ranked), "{1} on {0}")
     findings = [
         "Of the 20 neurons whose zeroing lowers the answer most, the default method, verified, finds "
-        f"{found}. Against exact ablation of every neuron it costs {savings}.",
+        f"{found}. Against exact ablation of every neuron it costs {savings}. Only gpt2 is checked against "
+        "every neuron: for the others the truth comes from a pool, so recall is an upper bound, and the "
+        "cost of ablation is scaled up.",
         "Taken on trust, the other methods' own top 20 hold this much of the true one, on average over the "
         f"models: {trusted}.",
         f"As a screen of {FEWEST_CANDIDATES} candidates they find: {screening}. The best is "

@@ -212,8 +212,10 @@ def findings(counts: pd.DataFrame, tests: pd.DataFrame, tops: pd.DataFrame) -> l
         ", ".join(holding.index[holding[names].all(axis=1)]) or "no model"
         for names in (list(TESTS)[:3], list(TESTS)[3:])
     )
+    never = ", ".join(holding.index[~holding[list(TESTS)[:3]].any(axis=1)]) or "no model"
     texts = [
-        f"The paper's FFN site, at the last subject token, passes all three of its tests on {early}. Its "
+        f"The paper's FFN site, at the last subject token, passes all three of its tests on {early}, and "
+        f"none on {never}. Its "
         f"attention site, late at the last token, passes both of its tests on {late}.",
         f"Known facts traced: {traced}. gpt2-swap repeats gpt2's with another subject in place of the noise. "
         "Effects are points of the answer's probability regained, with 95% intervals over facts.",

@@ -144,8 +144,9 @@ def findings(rows: pd.DataFrame, summary: pd.DataFrame, sizes: dict[str, int]) -
     leads = ahead["ffn"].startswith("ahead")
     return [
         f"The grafts {'support' if leads else 'do not support'} the claim that the FFN carries more of a "
-        f"new fact than attention, and they {'contradict' if holds_some else 'leave open'} the claim that "
-        "it alone stores facts.",
+        f"new fact than attention in all ({rate['ffn'] / rate['attention']:.2f} times as much per "
+        f"parameter), and they {'contradict' if holds_some else 'leave open'} the claim that it alone "
+        "stores facts.",
         f"The taught model answers {right('taught')} of the invented facts, and the original "
         f"{right('original')}. Grafted into the original, the FFN weights alone give "
         f"{right('original + ffn')} and the attention weights alone {right('original + attention')} "

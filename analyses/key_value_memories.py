@@ -174,7 +174,8 @@ def finding(rows: pd.DataFrame) -> str:
         f"{lower:.2%} in the lower half of the layers and {upper:.2%} in the upper, and peaks at "
         f"{peak['agreement']:.1%} in layer {peak['layer']} (chance: {peak['chance']:.2%}). A layer's "
         f"prediction is none of its firing neurons' at {rows['none'].min():.0%} to {rows['none'].max():.0%} "
-        "of positions, depending on the layer, and that of its strongest neuron at "
+        f"of positions, depending on the layer (by chance: {rows['none_by_chance'].min():.0%} to "
+        f"{rows['none_by_chance'].max():.0%}), and that of its strongest neuron at "
         f"{rows['strongest'].mean():.0%} on average."
     )
 

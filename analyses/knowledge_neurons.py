@@ -218,7 +218,8 @@ def main(study: Study) -> None:
         f"correctly, {zeroed['correct_after']:.1%} after zeroing and {doubled['correct_after']:.1%} after "
         "doubling.",
         f"For neurons chosen by activation alone, zeroing gives {describe(cases[BASELINE, 'zeroed'])}. "
-        f"Doubling gives {describe(cases[BASELINE, 'doubled'])}.",
+        f"Doubling gives {describe(cases[BASELINE, 'doubled'])}. "
+        f"Its median relation moves by {wide[f'{BASELINE}, zeroed'].median():+.1%} when zeroed.",
         f"Of EleutherAI's {theirs} published neurons for {agreement['facts']} facts, {both} "
         f"({both / theirs:.1%}) are found, with {extra} that they don't list.",
     ]

@@ -35,7 +35,7 @@ class Claim:
     def summary(self, number: int) -> str:
         failed = "; ".join(test for test, passed in self.tests.items() if not passed)
         return f"Claim {number} {self.verdict}: {self.title}." + (
-            f" Tests failed: {failed}." if failed else ""
+            f" Not borne out: {failed}." if failed else ""
         )
 
     def section(self, number: int) -> Section:

@@ -40,9 +40,7 @@ def _follows_one_word(prompt: Prompt) -> bool:
 def _similar(model: Model, token: int, count: int) -> list[int]:
     """The tokens with the nearest embeddings by cosine, less those that differ only in case or spacing."""
     table = model.network.hf.get_input_embeddings().weight.detach()[: len(model.vocabulary.tokenizer)]
-    if "embedding lengths" not in model.cache:
-        model.cache["embedding lengths"] = table.norm(dim=1).float().clamp(min=1e-12)
-    cosines = linear(table[token][None], table)[0] / model.cache["embedding lengths"]
+    cosines = linear(table[token][None], table)[0] / table.norm(dim=1).float().clamp(min=1e-12)
     nearest = cosines.topk(min(2 * count + 8, len(table))).indices.tolist()
 
     def spelling(one: int) -> str:

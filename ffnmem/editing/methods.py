@@ -3,8 +3,10 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
+
+import pandas as pd
 
 from ffnmem.editing.layers import Plan, default_layers, write_layers
 from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, own_prompt, write_at
@@ -81,7 +83,7 @@ class Options:
         for name, value in self.settings.items():
             check_choice(f"setting of method={self.method!r},", name, _DEFAULTS[self.method])
             if isinstance(_DEFAULTS[self.method][name], int):
-                check_count(name, value, minimum=int(name != "lookalikes"))
+                check_count(name, value, minimum={"lookalikes": 0, "steps": 2}.get(name, 1))
             elif not isinstance(value, Real) or not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
         if self.neurons is not None and not self.by_neuron:
@@ -148,9 +150,9 @@ def _located(
     facts = list(dict.fromkeys(rewrite.fact for group in groups for rewrite in group))
     neurons = options.neurons
     if neurons is None:
-        own = [(fact.prompt, *fact.paraphrases)[own_prompt(model, fact).wording] for fact in facts]
-        bare = [replace(f, prompt=p, paraphrases=(), id=str(f.id)) for f, p in zip(facts, own, strict=True)]
-        neurons = locate(model, bare, k=int(options["k"]), seed=options.seed)
+        # One at a time, or the other rewrites would be each fact's controls.
+        alone = (own_prompt(model, fact).alone for fact in facts)
+        neurons = pd.concat(locate(model, fact, k=int(options["k"]), seed=options.seed) for fact in alone)
     located = {}
     for name, pairs in pairs_by_fact(model, facts, neurons).items():
         located[name] = pairs[[layer in layers for layer in pairs[:, 0]]]

@@ -133,14 +133,12 @@ class Edit:
 def updated(model: Model, updates: Mapping[int, Update]) -> Iterator[None]:
     """Add the updates to the weights. The old values are copied back: subtracting would round differently."""
     with ExitStack() as stack:
-        stack.callback(model.cache.clear)
         for layer, update in updates.items():
             values, neurons = model.values(layer), update.neurons.to(model.device)
             old = values.index_select(0, neurons)
             stack.callback(values.index_copy_, 0, neurons, old)
             change = linear(update.keys.to(model.device), update.values.T.to(model.device))
             values.index_copy_(0, neurons, change.add_(old).to(values.dtype))
-        model.cache.clear()
         yield
 
 

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -38,7 +38,6 @@ class Model:
     recipe: dict[str, Any]
     memory: int
     shares_prefix: bool = False
-    cache: dict[Any, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         kind = "masked" if self.masked else "causal"

@@ -4,22 +4,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ffnmem.plot.tables import first_prompt, require
 from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
-
-
-def first_prompt(table: pd.DataFrame) -> pd.DataFrame:
-    if table.empty:
-        raise ValueError("The table has no rows to draw.")
-    return table[(table["fact"] == table["fact"].iloc[0]) & (table["prompt"] == table["prompt"].iloc[0])]
 
 
 @themed
 def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Layer × token sums of the first prompt's scores, from `attribute(..., at="all", by_position=True)`."""
-    if "position" not in table:
-        raise ValueError(
-            'attribution_map needs the positions: use attribute(..., at="all", by_position=True).'
-        )
+    require(table, 'attribute(..., at="all", by_position=True)', "position", "score")
     rows = first_prompt(table)
     grid = rows.pivot_table(index=["position", "token"], columns="layer", values="score", aggfunc="sum")
     grid = grid.reindex(columns=range(rows["layer"].max() + 1)).fillna(0)
@@ -36,6 +28,7 @@ def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 @themed
 def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None) -> Axes:
     """The first prompt's best neurons, from `attribute`."""
+    require(table, "attribute", "prompt", "layer", "neuron", "score")
     rows = first_prompt(table).nlargest(count, "score")
     ax = axes(ax, size=(4.8, 1.2 + 0.19 * len(rows)))
     ax.barh(range(len(rows)), rows["score"], color=BLUE)
@@ -48,6 +41,7 @@ def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None)
 @themed
 def ablation_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The first prompt's probability as more neurons are zeroed, from `against_chance`."""
+    require(table, "against_chance", "change", "choice", "k")
     rows = first_prompt(table)
     rows = rows[rows["change"] == "zeroed"]
     top = rows[rows["choice"] == "top"]

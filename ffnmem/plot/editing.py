@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ffnmem.errors import check_choice, check_count
+from ffnmem.plot.tables import require
 from ffnmem.plot.theme import BLUE, GREEN, GREY, ORANGE, PALETTE, axes, themed
-from ffnmem.plot.tracing import _require
 
 _KINDS = {
     "rewrite": ("Edited prompt", BLUE),
@@ -30,7 +30,7 @@ _MEASURES = {
 @themed
 def edit_answers(table: pd.DataFrame, *, count: int = 30, ax: Axes | None = None) -> Axes:
     """The wanted answer's probability and the top answer, for the first `count` evaluated `prompts`."""
-    _require(table, "an evaluation's prompts", "kind", "prob_before", "prob_after")
+    require(table, "an evaluation's prompts", "kind", "prob_before", "prob_after")
     check_count("count", count)
     rows = table.head(count).reset_index(drop=True)
     ax = axes(ax, size=(7.6, 1.4 + 0.26 * len(rows)))
@@ -72,7 +72,7 @@ def edit_scores(
 
     If `by` holds numbers, each measure is a curve over them. Otherwise each of its values has its own bars.
     """
-    _require(table, "an evaluation's summary", "measure", "after", "low", "high", *([by] if by else []))
+    require(table, "an evaluation's summary", "measure", "after", "low", "high", *([by] if by else []))
     for measure in measures:
         check_choice("measure", measure, _MEASURES)
     ax = axes(ax, size=(7.2, 3.8))

@@ -10,9 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ffnmem.errors import check_choice, check_count
-from ffnmem.plot.attribution import first_prompt
+from ffnmem.plot.tables import first_prompt, require
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
-from ffnmem.plot.tracing import _require
 
 _SITES = {"attention": ("After attention", ORANGE, "s"), "ffn": ("After the FFN", BLUE, "o")}
 _STAGES = {
@@ -30,7 +29,7 @@ _SIGNIFICANT = 0.05
 def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = None) -> Axes:
     """The first prompt's `value`, "rank" or "prob", after each sub-layer, in that sub-layer's colour."""
     check_choice("value", value, ("rank", "prob"))
-    _require(table, "logit_lens", "layer", "site", value)
+    require(table, "logit_lens", "layer", "site", value)
     rows = first_prompt(table)
     x, y = (rows["layer"] + np.where(rows["site"] == "ffn", 0.25, -0.25)).to_numpy(), rows[value].to_numpy()
     ax = axes(ax)
@@ -58,7 +57,7 @@ def ffn_walk(table: pd.DataFrame, *, position: int | None = None) -> Figure:
 
     A panel's width is in proportion to its vector's length.
     """
-    _require(table, "walk_ffn", "stage", "word")
+    require(table, "walk_ffn", "stage", "word")
     position = table["position"].max() if position is None else position
     rows = table[table["position"] == position]
     if rows.empty:
@@ -109,7 +108,7 @@ def contrast(
     ax: Axes | None = None,
 ) -> Axes:
     """The best neurons' mean activations in each group, from `contrast`. A star marks p < 0.05."""
-    _require(table, "contrast", "mean_first", "mean_second", "p_value")
+    require(table, "contrast", "mean_first", "mean_second", "p_value")
     check_count("count", count)
     rows = table.head(count)
     ax = axes(ax, size=(5.6, 1.4 + 0.19 * len(rows)))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ffnmem.errors import check_choice
 from ffnmem.evidence.roles import ROLES, mean_by_role
 from ffnmem.evidence.statistics import summarise
-from ffnmem.plot.attribution import first_prompt
+from ffnmem.plot.tables import first_prompt, require
 from ffnmem.plot.theme import BLUE, DIVERGING, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, themed
 
 _SITES = {"residual": "Residual stream", "ffn": "FFN", "attention": "Attention"}
@@ -38,7 +38,7 @@ def trace_map(
     Each site has a panel and its own colour scale. Given `ax`, only `site`, or else the first, is drawn.
     """
     check_choice("value", value, _UNITS)
-    _require(table, "trace", "site", "position", value)
+    require(table, "trace", "site", "position", value)
     rows = first_prompt(table)
     tokens = rows.drop_duplicates("position").sort_values("position")
     labels = [
@@ -82,7 +82,7 @@ def trace_roles(
     Each site has a panel. Given `ax`, only `site`, or else the first, is drawn.
     """
     check_choice("value", value, _UNITS)
-    _require(table, "trace", "site", "role")
+    require(table, "trace", "site", "role")
     summary = table if "mean" in table else mean_by_role(table, value=value)
     panels = _panels(summary, site, ax, height=3.3)
     for name, panel in panels.items():
@@ -108,7 +108,7 @@ def knockout_curve(
     ax: Axes | None = None,
 ) -> Axes:
     """What is left of the answer's probability and of the neurons' firing, from `knock_out`."""
-    _require(table, "knock_out without layers=", "layer", "first_layer")
+    require(table, "knock_out without layers=", "layer", "first_layer")
     ax = axes(ax, size=(5.6, 3.6))
     # Dividing by each fact's own probability would let the least likely facts swamp the mean.
     scale = table.groupby("fact")["prob_before"].mean().mean()
@@ -127,7 +127,7 @@ def knockout_curve(
 @themed
 def graft_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The answers' gain from each layer's weights, from one or more tables of `graft(..., by_layer=True)`."""
-    _require(table, "graft with by_layer=True", "layer", "parts")
+    require(table, "graft with by_layer=True", "layer", "parts")
     ax = axes(ax, size=(5.6, 3.6))
     gains = table.assign(gain=table["logprob_after"] - table["logprob_before"])
     ax.axhline(0, color="black", linestyle=":", linewidth=1)
@@ -138,11 +138,6 @@ def graft_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="Layer", ylabel="Log-probability gained (nats, 95% interval)", title=title)
     ax.legend()
     return ax
-
-
-def _require(table: pd.DataFrame, verb: str, *columns: str) -> None:
-    if table.empty or not set(columns) <= set(table.columns):
-        raise ValueError(f"This figure needs the rows of {verb}.")
 
 
 def _panels(table: pd.DataFrame, site: str | None, ax: Axes | None, *, height: float) -> dict[str, Axes]:

@@ -48,15 +48,15 @@ def test_a_hundred_applications_and_undos_leave_the_weights_identical(tiny_folde
     assert all(map(torch.equal, before, model.bridge.parameters()))
 
 
-def test_an_exception_restores_the_weights_and_no_cache_outlives_them(tiny):
+def test_an_exception_restores_the_weights_and_the_answers(tiny):
     model = tiny("llama")
     edit = random_edit(model)
-    model.cache["before"] = 1
+    fact = ffnmem.Fact("The capital of France is", "Paris")
+    before = ffnmem.score(model, fact).logprob[0]
     with pytest.raises(KeyboardInterrupt), edit.applied(model):
-        assert not model.cache
-        model.cache["inside"] = 1
+        assert ffnmem.score(model, fact).logprob[0] != before
         raise KeyboardInterrupt
-    assert not model.cache
+    assert ffnmem.score(model, fact).logprob[0] == before
     assert model.weights_hash() == edit.weights_hash
 
 

@@ -75,7 +75,8 @@ def main(study: Study) -> None:
         findings.append(
             f"{direction}: {means}. The fact moves {100 * gap['mean']:+.0f} points ({100 * gap['low']:+.0f} "
             f"to {100 * gap['high']:+.0f}) against its relation and answer controls, so the neurons "
-            f"{'do' if gap['high'] < 0 else 'are not shown to'} carry it across languages."
+            f"{'hold a part' if gap['high'] < 0 else 'are not shown to hold any'} of it in the other "
+            "language."
         )
     run.figure("transfer", bars, run.save("changes", pd.concat(summaries, ignore_index=True), summary=True))
     method = (
@@ -98,7 +99,7 @@ def bars(table: pd.DataFrame) -> Axes:
     ax.invert_yaxis()
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.set(xlabel="Change of probability", title="Zeroing neurons that were found in the other language")
-    ax.legend(loc="lower left")
+    ax.figure.legend(loc="outside lower center", ncols=2)
     return ax
 
 

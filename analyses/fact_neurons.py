@@ -153,7 +153,7 @@ def where(places: pd.Series, model: str) -> Figure:
         ax.set(title=LOOKS[name][0], xlabel="Layer", ylabel="Share of the estimated effect")
         ax.set_xticks(layers[::2])
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    panels[1].legend(title="Tokens", loc="upper left")
+    panels[1].legend(title="Tokens", loc="upper center")
     figure.suptitle(f"Where the {HEADLINE} neurons act: {model}")
     return figure
 

@@ -1,5 +1,6 @@
 """Which facts a model knows."""
 
+import logging
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,10 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
     """
     facts = as_facts(facts)
     prompts = [p for fact in facts for p in encode_fact(model, fact)[:1]] or encode(model, facts)
+    if skipped := len(facts) - len(prompts):
+        logging.getLogger("ffnmem").warning(
+            f"Skipped {skipped} facts whose every wording has its answer first."
+        )
     peers = facts if controls is None else as_facts(controls)
     relations = _relations(model, facts, peers if len(peers) > 1 or peers != facts else load_facts("bundled"))
     outcomes: list[Outcome] = []

@@ -1,7 +1,13 @@
 """Checks of a caller's options. A user's mistake is a `ValueError` that names the cause."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral
+from typing import Any
+
+
+def as_list(values: Any) -> list[Any]:
+    """One value or several, as a list. Text counts as one value."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def check_choice(name: str, value: object, known: Collection[str]) -> None:

@@ -9,10 +9,10 @@ from ffnmem.editing.lessons import Rewrites, as_rewrites
 from ffnmem.editing.methods import Options, edits
 from ffnmem.editing.summary import Evaluation
 from ffnmem.editing.weights import Edit
-from ffnmem.errors import check_count
+from ffnmem.errors import as_list, check_count
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.rewrite import Rewrite
-from ffnmem.facts.wording import is_chinese
+from ffnmem.facts.wording import language_of
 from ffnmem.model.engine import batches, run
 from ffnmem.model.generation import continuations
 from ffnmem.model.model import Model
@@ -66,8 +66,8 @@ def try_edits(
 
     The loss is measured on `held_out`, which `evaluate_edit` calls `corpus`.
     """
-    items = list(rewrites) if isinstance(rewrites, Iterable) and not isinstance(rewrites, str) else [rewrites]
-    groups = [as_rewrites(item) for item in items or [items]]  # type: ignore[arg-type]
+    items = as_list(rewrites)
+    groups = [as_rewrites(item) for item in items or [items]]
     made = edits(model, groups, Options(method, layers, corpus, seed, neurons, corpus_tokens, settings))
     return concatenate(list(_evaluations(model, made, groups, held_out, generate)))
 
@@ -81,7 +81,7 @@ def _evaluations(
     all_tests = [[test for rewrite in group for test in _tests(model, rewrite)] for group in groups]
     unedited: dict[tuple[str, ...], float] = {}
     for edit, group, tests in zip(made, groups, all_tests, strict=True):
-        languages = sorted({"zh" if is_chinese(test.wanted.text) else "en" for test in tests})
+        languages = sorted({language_of(test.wanted.text) for test in tests})
         texts = given or tuple(text for language in languages for text in bundled_corpus(language))
         ordinary = [text for text in excerpts(model, texts, length=_EXCERPT, predict=True) if text.answer]
         if not ordinary:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ffnmem.editing.moments import Ordinary
+from ffnmem.errors import as_list
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.wording import fill, is_chinese, mark_subject
@@ -58,9 +59,7 @@ def _opens_text(prompt: Prompt) -> bool:
 
 def as_rewrites(rewrites: Rewrites) -> list[Rewrite]:
     """One rewrite or any iterable of them, as a list without repeats or contradictions."""
-    listed = (
-        list(rewrites) if isinstance(rewrites, Iterable) and not isinstance(rewrites, str) else [rewrites]
-    )
+    listed = as_list(rewrites)
     if not listed:
         raise ValueError("No rewrites were given.")
     answers: dict[str, str] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.facts.load import load_facts
-from ffnmem.facts.wording import is_chinese, mark_subject, mentions
+from ffnmem.facts.wording import language_of, mark_subject, mentions
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode_fact
@@ -29,7 +29,7 @@ Controls = dict[str, list[Prompt]]
 
 
 def script_of(fact: Fact) -> str:
-    return "zh" if is_chinese(fact.prompts[0]) else "en"
+    return language_of(fact.prompts[0])
 
 
 def control_facts(facts: Sequence[Fact], controls: Facts | None) -> list[Fact]:

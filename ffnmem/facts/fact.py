@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from ffnmem.errors import as_list
 from ffnmem.facts.wording import ANSWER_MARK, SUBJECT_MARK, fill_subject, mark_subject
 
 
@@ -80,7 +81,7 @@ Facts = Fact | Iterable[Fact]
 
 def as_facts(facts: Facts) -> list[Fact]:
     """One fact or any iterable of them as a list, in which an id names one fact."""
-    listed = list(facts) if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
+    listed = as_list(facts)
     if not listed:
         raise ValueError("No facts were given.")
     checked: list[Fact] = []

@@ -8,7 +8,7 @@ from typing import Any
 from ffnmem.facts.cells import as_text, is_blank
 from ffnmem.facts.entry import Entry
 from ffnmem.facts.fact import Fact
-from ffnmem.facts.wording import is_chinese
+from ffnmem.facts.wording import language_of
 
 Record = dict[str, Any]
 
@@ -63,7 +63,7 @@ def _fact(prompts: list[str], answer: str, subject: str, relation: str | None, n
         subject=subject or None,
         relation=relation,
         paraphrases=paraphrases,
-        language="zh" if is_chinese(prompt.replace(subject, "")) else "en",
+        language=language_of(prompt.replace(subject, "")),
         id=name,
     )
 

@@ -4,16 +4,14 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ffnmem.errors import check_choice
+from ffnmem.errors import as_list, check_choice
 from ffnmem.facts.fact import Fact
 
 
 def of_relations(facts: list[Fact], relations: str | Iterable[str] | None) -> list[Fact]:
     if relations is None:
         return facts
-    wanted = (
-        list(relations) if isinstance(relations, Iterable) and not isinstance(relations, str) else [relations]
-    )
+    wanted = as_list(relations)
     if not wanted:
         raise ValueError("relations is empty. Name some, or leave it out to keep all.")
     known = dict.fromkeys(fact.relation for fact in facts if fact.relation is not None)

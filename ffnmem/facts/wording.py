@@ -19,6 +19,11 @@ def is_chinese(text: str) -> bool:
     return _UNSPACED_CHARACTER.search(text) is not None
 
 
+def language_of(text: str) -> str:
+    """Which of the two bundled languages suits the text."""
+    return "zh" if is_chinese(text) else "en"
+
+
 @dataclass(frozen=True)
 class Sentence:
     """A prompt with its subject and answer filled in, and the characters that each one covers."""

@@ -2,17 +2,12 @@
 
 from collections.abc import Collection, Iterable
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ffnmem.errors import check_choice
+from ffnmem.errors import as_list, check_choice
 
 Name = TypeVar("Name", bound=str)
 Layers = int | Iterable[int] | None
-
-
-def as_list(values: Any) -> list[Any]:
-    """Text counts as one value."""
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def chosen(name: str, values: Name | Iterable[Name], known: Collection[Name]) -> list[Name]:

@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Int
 from numpy import ndarray
 
-from ffnmem.errors import check_choice
+from ffnmem.errors import as_list, check_choice
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import Layers, as_list, indices
+from ffnmem.interventions.choices import Layers, indices
 from ffnmem.interventions.effects import effect_table
 from ffnmem.interventions.windows import windows
 from ffnmem.model.engine import Batch, batches

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
-from ffnmem.facts.wording import is_chinese
+from ffnmem.facts.wording import language_of
 from ffnmem.model.engine import Batch, scan
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
@@ -31,7 +31,7 @@ def read_site(
 
 def ordinary_text(prompt: Prompt) -> list[str]:
     """The package's own text in the prompt's language."""
-    return bundled_corpus("zh" if is_chinese(prompt.text) else "en")
+    return bundled_corpus(language_of(prompt.text))
 
 
 def ordinary_positions(model: Model, excerpt: Excerpt) -> range:

@@ -9,9 +9,8 @@ from numbers import Real
 import numpy as np
 import torch
 
-from ffnmem.errors import check_count
+from ffnmem.errors import as_list, check_count
 from ffnmem.facts.fact import Fact
-from ffnmem.interventions.choices import as_list
 from ffnmem.model.embeddings import word_embeddings
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode_fact

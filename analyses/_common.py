@@ -11,7 +11,7 @@
         launch(main)
 
 `python analyses/NAME.py` writes `reports/NAME/`, reusing earlier runs' chunks. `--fresh` discards those,
-as is needed after a change to the package. `--quick --out DIR` uses the bundled facts and tiny random
+as is needed after a change to a study's helpers. `--quick --out DIR` uses the bundled facts and tiny random
 models, which know no fact: a study must still reach its report then.
 
 Git takes only the README, the manifest, the PNGs and the tables saved with `summary=True`. No row or sentence

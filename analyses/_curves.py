@@ -6,7 +6,7 @@ import ffnmem
 from ffnmem import Fact, Model
 from ffnmem.evidence.controls import Pool
 from ffnmem.evidence.gates import CleanGates, zeroing
-from ffnmem.evidence.locating import blocks, selector
+from ffnmem.evidence.locating import FACTS_AT_A_TIME, blocks, selector
 from ffnmem.evidence.verifying import Halves, Trial, halve, measure
 
 SIZES = (1, 5, 20, 50, 200)
@@ -21,6 +21,7 @@ SELECTORS = {
 PROMPTS_A_TEST = {"paraphrase": 2, "same_relation": 3, "same_answer": 3}
 
 
+@ffnmem.splits(fewest=FACTS_AT_A_TIME)
 def curves(model: Model, facts: list[Fact], *, controls: list[Fact]) -> dict[str, pd.DataFrame]:
     """In `effects`, `choice` is the selector and `sample` is k. "headline" has every judging prompt."""
     pool, clean = Pool(model, controls, seed=0), CleanGates(model, "neurons")
@@ -31,6 +32,7 @@ def curves(model: Model, facts: list[Fact], *, controls: list[Fact]) -> dict[str
         chosen = {
             name: selector(name, 1, 0, own)(clean, targets, max(SIZES)) for name, own in SELECTORS.items()
         }
+        by_fact = {}
         for n, half in enumerate(halves):
             tests = half.unseen | half.controls
             units = {name: choices[n].units for name, choices in chosen.items()}
@@ -45,8 +47,9 @@ def curves(model: Model, facts: list[Fact], *, controls: list[Fact]) -> dict[str
             trials += [
                 Trial("headline", test, zeroing(p, best), len(best)) for test in tests for p in tests[test]
             ]
-            effects.append(measure(model, half.fact, trials))
+            by_fact[half.fact] = trials
             places += [_places(model, half, name, units[name][:HEADLINE]) for name in list(SELECTORS)[:2]]
+        effects.append(measure(model, by_fact))
     return {"effects": pd.concat(effects, ignore_index=True), "places": pd.concat(places, ignore_index=True)}
 
 

@@ -28,17 +28,19 @@ def name_of(fact: Fact) -> str:
     return fact.id.rpartition("/")[0]
 
 
+@ffnmem.splits(fewest=8)
 def transfer(model: Model, facts: list[Fact], *, controls: list[Fact], others: list[Fact]) -> pd.DataFrame:
     """Zero each fact's neurons in its translation among `others`, and in that one's controls."""
     neurons = pairs_by_fact(model, facts, ffnmem.locate(model, facts, controls=controls))
     pool, translations = Pool(model, others, seed=0), {name_of(other): other for other in others}
-    tables = []
+    trials = {}
     for fact in facts:
         wordings = encode(model, translations[name_of(fact)])
         tests = {"translation": wordings, **pool.controls(wordings[0].fact, wordings)}
-        trials = [Trial("located", test, zeroing(p, neurons[fact.id])) for test in tests for p in tests[test]]
-        tables.append(measure(model, fact, trials))
-    return pd.concat(tables, ignore_index=True)
+        trials[fact] = [
+            Trial("located", test, zeroing(p, neurons[fact.id])) for test in tests for p in tests[test]
+        ]
+    return measure(model, trials)
 
 
 def main(study: Study) -> None:

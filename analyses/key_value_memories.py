@@ -65,7 +65,7 @@ def predictions(model: Model, corpus: list[str], tops: np.ndarray) -> pd.DataFra
     variants = []
     for passage in passages:
         at = passage.answer if model.masked else passage.answer[1::5]
-        reads = every_layer(model, at) + every_layer(model, at, "ffn")
+        reads = every_layer(model, at, "neurons", "ffn")
         variants.append(Variant(replace(passage, answer=(), targets=()), reads=reads))
     outcomes, tables = run(model, variants), []
     readout = Readout(model, masked_text(model, corpus) if model.masked else ())

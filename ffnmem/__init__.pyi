@@ -22,8 +22,10 @@ from .facts.rewrite import Rewrite as Rewrite
 from .interventions.grafting import graft as graft
 from .interventions.grafting import grafted as grafted
 from .interventions.knockout import knock_out as knock_out
+from .interventions.linear import collapse as collapse
 from .interventions.linear import fit_linear as fit_linear
 from .interventions.linear import linearize as linearize
+from .interventions.linear import linearized as linearized
 from .interventions.patching import patch as patch
 from .interventions.scaling import ablate as ablate
 from .interventions.scaling import amplify as amplify

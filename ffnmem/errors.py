@@ -4,6 +4,10 @@ from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
+MOST_ROWS = 100_000_000
+# Of noise samples, random sets, integration points and shuffles: far more than any method needs.
+MOST_REPEATS = 100_000
+
 
 def as_list(values: Any) -> list[Any]:
     """One value or several, as a list. Text counts as one value."""
@@ -18,6 +22,21 @@ def check_choice(name: str, value: object, known: Collection[str]) -> None:
 def check_count(name: str, value: object, *, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_repeats(name: str, value: Any, *, minimum: int = 1) -> None:
+    check_count(name, value, minimum=minimum)
+    if value > MOST_REPEATS:
+        raise ValueError(f"{name} is {value:,}, and the limit is {MOST_REPEATS:,}.")
+
+
+def check_result(rows: int) -> None:
+    """Refuse a table that would exhaust memory, before it is computed."""
+    if rows > MOST_ROWS:
+        raise ValueError(
+            f"The result would have about {rows:,} rows, and the limit is {MOST_ROWS:,}. "
+            "Lower top_k, or call with fewer facts at a time and reduce each result."
+        )
 
 
 class NothingToRun(ValueError):

@@ -77,6 +77,7 @@ class Splitting:
     over: The argument to split; by default the second. A chunk of a table is some of its rows, and a chunk
         of any other iterable is a list.
     whole: Never split. The result is still saved, reused and recorded.
+    fewest: A chunk holds at least this many items, unless workers would stand idle: they share work.
     together: Items with equal `together(item)` share a chunk, such as the facts of one relation. Items keep
         their order, so input that is sorted by this key splits best.
     together_if: `together` holds only if `together_if(arguments)`.
@@ -91,6 +92,7 @@ class Splitting:
 
     over: str | None = None
     whole: bool = False
+    fewest: int = 1
     together: Callable[[Any], Hashable] | None = None
     together_if: Callable[[Arguments], bool] | None = None
     prepare: Callable[[Any, Arguments], Arguments] | None = None

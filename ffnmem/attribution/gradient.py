@@ -27,7 +27,9 @@ def slopes(
     """Each prompt's activations, and the gradient in them of log p or of `objective`."""
     variants = [
         Variant(
-            p, reads=every_layer(batch.model, p.positions(at)), objective=objective and partial(objective, p)
+            p,
+            reads=every_layer(batch.model, p.positions(at), "neurons"),
+            objective=objective and partial(objective, p),
         )
         for p in batch.prompts
     ]

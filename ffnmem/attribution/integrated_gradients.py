@@ -29,7 +29,7 @@ def integrated_gradients(batch: Batch[Prompt], request: Request) -> list[Scores]
     A layer's `gap` is p(1) − p(0) less the sum of all its scores, which the exact integral makes zero.
     """
     batch.keep_trunk()
-    reads = (every_layer(batch.model, prompt.positions(request.at)) for prompt in batch.prompts)
+    reads = (every_layer(batch.model, p.positions(request.at), "neurons") for p in batch.prompts)
     variants = [Variant(prompt, reads=own) for prompt, own in zip(batch.prompts, reads, strict=True)]
     clean = batch.run(variants, gradient=request.steps is None)
     if request.steps is None:

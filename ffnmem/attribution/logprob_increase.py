@@ -8,7 +8,7 @@ from ffnmem.attribution.scores import Request, Scores
 from ffnmem.model.engine import Batch
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import read_site
+from ffnmem.model.reading import read_sites
 from ffnmem.model.relevance import stream_with
 
 _STATES_AT_A_TIME = 150
@@ -17,9 +17,10 @@ _STATES_AT_A_TIME = 150
 def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """log p(answer | h + a·v) − log p(answer | h), in nats, where h is the stream before the FFN."""
     model, scores = batch.model, []
-    sites = (read_site(batch, "answer", site) for site in ("neurons", "middle", "ffn"))
+    read = read_sites(batch, "answer", "neurons", "middle", "ffn")
     with model.network.running():
-        for prompt, activations, streams, outputs in zip(batch.prompts, *sites, strict=True):
+        for prompt, seen in zip(batch.prompts, read, strict=True):
+            activations, streams, outputs = seen["neurons"], seen["middle"], seen["ffn"]
             increase = torch.full_like(activations, torch.nan)
             for layer, wanted in enumerate(request.wanted(model, prompt)[:, 0]):
                 for place, target in enumerate(prompt.targets):

@@ -16,13 +16,13 @@ from ffnmem.attribution.logprob_increase import logprob_increase
 from ffnmem.attribution.relp import relp
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.attribution.verified import verified
-from ffnmem.errors import check_choice
-from ffnmem.facts.fact import Facts
+from ffnmem.errors import check_choice, check_result
+from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.model.engine import Batch, batches
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons, pairs_by_fact
 from ffnmem.model.prompts import At, Prompt, encode
-from ffnmem.model.tables import check_rows, prompt_table
+from ffnmem.model.tables import prompt_table
 
 METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
     "verified": verified,
@@ -57,6 +57,9 @@ def attribute(
     check_choice("method", method, METHODS)
     request = Request(at, top_k, by_position, steps, tolerance)
     request.check(method)
+    facts = as_facts(facts)
+    if neurons is None and top_k is None and isinstance(model, Model):  # before the slow work of tokenising
+        check_result(len(facts) * model.n_layers * model.n_neurons)
     prompts = encode(model, facts)
     scored = np.array([len(request.places(prompt)) for prompt in prompts])
     if neurons is None:
@@ -65,7 +68,7 @@ def attribute(
         pairs = pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
         scored *= [len(pairs[prompt.fact.id]) for prompt in prompts]
         request = replace(request, neurons=pairs)
-    check_rows(int((scored if top_k is None else np.minimum(scored, top_k)).sum()))
+    check_result(int((scored if top_k is None else np.minimum(scored, top_k)).sum()))
 
     best = {p: _best(model, p, s, request) for p, s in score_prompts(model, prompts, method, request)}
     columns = {name: np.concatenate([best[prompt][name] for prompt in prompts]) for name in best[prompts[0]]}

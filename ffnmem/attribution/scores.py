@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from torch import Tensor
 
-from ffnmem.errors import check_count
+from ffnmem.errors import check_count, check_repeats
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import At, Prompt
 
@@ -29,7 +29,7 @@ class Request:
         if self.top_k is not None:
             check_count("top_k", self.top_k)
         if self.steps is not None:
-            check_count("steps", self.steps)
+            check_repeats("steps", self.steps)
         if self.tolerance is not None and not (isinstance(self.tolerance, Real) and 0 < self.tolerance < 1):
             raise ValueError(f"tolerance must be a number between 0 and 1, not {self.tolerance!r}.")
         given = [name for name in ("steps", "tolerance") if getattr(self, name) is not None]

@@ -8,7 +8,7 @@ import pandas as pd
 from ffnmem.editing.lessons import Rewrites, as_rewrites
 from ffnmem.editing.methods import Options, edits
 from ffnmem.editing.summary import Evaluation
-from ffnmem.editing.weights import Edit
+from ffnmem.editing.weights import Edit, updated
 from ffnmem.errors import as_list, check_count
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.rewrite import Rewrite
@@ -45,6 +45,7 @@ def evaluate_edit(
     """
     if not isinstance(edit, Edit):
         raise ValueError(f"Expected an Edit, as edit and erase return, not {edit!r:.80}.")
+    edit.check(model)
     return next(_evaluations(model, [edit], [as_rewrites(rewrites)], corpus, generate))
 
 
@@ -87,7 +88,7 @@ def _evaluations(
         if not ordinary:
             raise ValueError("The corpus has too little text to measure a loss on.")
         own = [test for test in tests if test.kind == "rewrite"] if generate else []
-        with edit.applied(model):
+        with updated(model, edit.updates):
             after, loss = _answers(model, tests), _loss(model, ordinary)
             written = _written(model, own, generate)
         before = _answers(model, tests)

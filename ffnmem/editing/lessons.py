@@ -14,8 +14,7 @@ from ffnmem.errors import as_list
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.wording import fill, is_chinese, mark_subject
-from ffnmem.model.model import Model
-from ffnmem.model.prompts import Prompt, encode, encode_fact
+from ffnmem.model.prompts import Prompt, first_prompt
 
 Rewrites = Rewrite | Iterable[Rewrite]
 
@@ -74,11 +73,6 @@ def as_rewrites(rewrites: Rewrites) -> list[Rewrite]:
     return list(dict.fromkeys(listed))
 
 
-def own_prompt(model: Model, fact: Fact) -> Prompt:
-    """The wording that is edited: the first that the model can use."""
-    return (encode_fact(model, fact) or encode(model, fact))[0]
-
-
 def lessons(ordinary: Ordinary, rewrites: Sequence[Rewrite], *, prefixes: int, seed: int) -> list[Lesson]:
     """One lesson a subject, in which each rewrite's prompt stands bare and after each of `prefixes` texts."""
     model = ordinary.model
@@ -89,19 +83,19 @@ def lessons(ordinary: Ordinary, rewrites: Sequence[Rewrite], *, prefixes: int, s
 
     def after(prefix: str, wording: str, fact: Fact) -> Prompt:
         marked = wording if fact.subject is None else mark_subject(wording, fact.subject)
-        return own_prompt(model, replace(fact, prompt=prefix + marked, paraphrases=()))
+        return first_prompt(model, replace(fact, prompt=prefix + marked, paraphrases=()))
 
     def lesson(own: list[Rewrite]) -> Lesson:
         prompts = []
         for fact in (rewrite.new_fact for rewrite in own):
-            bare = own_prompt(model, fact)
+            bare = first_prompt(model, fact)
             wording = (fact.prompt, *fact.paraphrases)[bare.wording]
             chinese = is_chinese(fill(wording, fact.answer, fact.subject).text)
             prompts += [bare, *(after(prefix, wording, fact) for prefix in openings[chinese])]
         if not bare.subject:
             return Lesson(tuple(own), tuple(prompts), ())
         is_a = Fact(*(("[X]是一个", "人") if chinese else ("[X] is a", "a")), subject=fact.subject)
-        essence = own_prompt(model, is_a)
+        essence = first_prompt(model, is_a)
         if _opens_text(essence):
             essence = after(openings[chinese][0], is_a.prompt, is_a)
         return Lesson(tuple(own), tuple(prompts), (essence,))

@@ -9,7 +9,7 @@ from numbers import Real
 import pandas as pd
 
 from ffnmem.editing.layers import Plan, default_layers, write_layers
-from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, own_prompt, write_at
+from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, write_at
 from ffnmem.editing.moments import Ordinary
 from ffnmem.editing.values import Located, optimise_values, swap_embeddings
 from ffnmem.editing.weights import Edit, Update, takes
@@ -20,6 +20,7 @@ from ffnmem.facts.rewrite import Rewrite
 from ffnmem.interventions.choices import indices
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons, pairs_by_fact
+from ffnmem.model.prompts import first_prompt
 
 logger = logging.getLogger("ffnmem")
 
@@ -103,7 +104,7 @@ def edits(model: Model, groups: Sequence[Sequence[Rewrite]], options: Options) -
     """An edit of the unedited model for each group of rewrites."""
     layers = _layers(model, options)
     # Encoding first refuses a bad rewrite before the slow work.
-    prompts = [[own_prompt(model, rewrite.new_fact) for rewrite in group] for group in groups]
+    prompts = [[first_prompt(model, rewrite.new_fact) for rewrite in group] for group in groups]
     if not options.by_neuron:
         for prompt in (prompt for own in prompts for prompt in own):
             write_at(prompt)
@@ -151,7 +152,7 @@ def _located(
     neurons = options.neurons
     if neurons is None:
         # One at a time, or the other rewrites would be each fact's controls.
-        alone = (own_prompt(model, fact).alone for fact in facts)
+        alone = (first_prompt(model, fact).alone for fact in facts)
         neurons = pd.concat(locate(model, fact, k=int(options["k"]), seed=options.seed) for fact in alone)
     located = {}
     for name, pairs in pairs_by_fact(model, facts, neurons).items():

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ffnmem.editing.lessons import Lesson, own_prompt, write_at
+from ffnmem.editing.lessons import Lesson, write_at
 from ffnmem.editing.moments import Ordinary
 from ffnmem.editing.solving import solve
 from ffnmem.editing.targets import descend, lesson_batches, terms
@@ -18,7 +18,7 @@ from ffnmem.facts.fact import Fact
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
-from ffnmem.model.prompts import Prompt
+from ffnmem.model.prompts import Prompt, first_prompt
 from ffnmem.model.variants import Read, Variant
 
 Located = Mapping[str, Int[ndarray, "neuron 2"]]
@@ -111,7 +111,7 @@ def swap_embeddings(model: Model, rewrites: Sequence[Rewrite], located: Located)
         )
 
     def direction(fact: Fact) -> Tensor:
-        return normalize(table[list(own_prompt(model, fact).targets)].float().mean(0), dim=0)
+        return normalize(table[list(first_prompt(model, fact).targets)].float().mean(0), dim=0)
 
     changes: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for rewrite in rewrites:

@@ -70,22 +70,22 @@ class Edit:
     @contextmanager
     def applied(self, model: Model) -> Iterator[Model]:
         """Change the model's weights for the length of the block, and then restore them to the bit."""
+        self.check(model)
+        with updated(model, self.updates):
+            yield model
+
+    def check(self, model: Model) -> None:
+        """Refuse a model with other weights than those that the edit was computed for."""
         if model.weights_hash() != self.weights_hash:
             raise ValueError(
                 f"This edit belongs to other weights: those of {self.model_name} when it was computed. "
                 f"{model.name} is another model, has another dtype, or is inside an edit already."
             )
-        with updated(model, self.updates):
-            yield model
 
     def export(self, model: Model, folder: str | PathLike[str]) -> Path:
         """Write the edited model to a new or empty folder, as a plain `transformers` checkpoint."""
-        folder = Path(folder).expanduser()
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise ValueError(f"{folder} exists and is not an empty folder. Export to a new one.")
         with self.applied(model):
-            model.export(folder)
-        return folder
+            return model.export(folder)
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write the edit as one safetensors file. It replaces an earlier edit there, and no other file."""

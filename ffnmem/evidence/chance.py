@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 from numpy import ndarray
 
-from ffnmem.errors import check_count
+from ffnmem.errors import as_list, check_count, check_repeats
 from ffnmem.facts.fact import Facts
 from ffnmem.model.engine import batches
 from ffnmem.model.model import Model
@@ -56,19 +56,20 @@ def against_chance(
     facts: Facts,
     neurons: Neurons,
     *,
-    sizes: Sequence[int] = (1, 2, 5, 10, 20, 50, 100),
+    sizes: int | Sequence[int] = (1, 2, 5, 10, 20, 50, 100),
     at: At = "all",
     samples: int = 10,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Zero, and double, the first `k` neurons for each of `sizes`, beside `samples` matched random sets.
+    """Zero, and double, the first `k` of `neurons` for each of `sizes`, beside `samples` matched random sets.
 
     A random neuron has the layer of the one it stands for, and about its mean absolute activation `at`.
     `change` is "zeroed" or "doubled", and `choice` is "top" or "random".
     """
-    sizes = tuple(sizes)
-    for name, count in (("samples", samples), *(("Each of sizes", size) for size in sizes)):
-        check_count(name, count)
+    check_repeats("samples", samples)
+    counts = as_list(sizes)
+    for count in counts or [None]:
+        check_count("Each of sizes", count)
     prompts = encode(model, facts)
     pairs = pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
     tables = []
@@ -78,7 +79,7 @@ def against_chance(
             size, own = activations.abs().mean(1).cpu().numpy(), pairs[prompt.fact.id]
             rng = np.random.default_rng(seed_for(seed, prompt.fact.id, prompt.text))
             rows, variants = [], [Variant(prompt)]
-            for k in sorted({min(k, len(own)) for k in sizes}):
+            for k in sorted({min(k, len(own)) for k in counts}):
                 for sample, chosen in enumerate([own[:k], *matched_random(size, own[:k], samples, rng)]):
                     for change, factor in _FACTORS.items():
                         rows.append((change, k, "random" if sample else "top", sample))

@@ -10,7 +10,7 @@ from typing import Any
 
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.facts.load import load_facts
-from ffnmem.facts.wording import language_of, mark_subject, mentions
+from ffnmem.facts.wording import fill_subject, language_of, mark_subject, mentions
 from ffnmem.model.engine import run
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode_fact
@@ -45,12 +45,30 @@ def settle_controls(model: Model, arguments: Arguments) -> dict[str, Any]:
     return {"facts": facts, "controls": control_facts(facts, arguments["controls"])}
 
 
+class Relations:
+    """A fact without a relation has that of a control with its wording, or else its wording is one."""
+
+    def __init__(self, controls: Sequence[Fact]) -> None:
+        self._controls = controls
+
+    def of(self, fact: Fact) -> str:
+        if fact.relation:
+            return fact.relation
+        forms = _forms(fact)
+        return next((self._named[text] for text in forms if text in self._named), forms[0])
+
+    @cached_property
+    def _named(self) -> dict[str, str]:
+        return {text: fact.relation for fact in self._controls if fact.relation for text in _forms(fact)}
+
+
 class Pool:
     """Control facts, in an order that the seed alone decides, so that like facts share their controls."""
 
     def __init__(self, model: Model, facts: Sequence[Fact], seed: int) -> None:
         self.model, self.seed = model, seed
         self._facts = sorted(facts, key=lambda fact: seed_for(seed, fact.id))
+        self._relation = Relations(self._facts).of
         self._prompts: dict[Fact, list[Prompt]] = {}
         self._correct: dict[Prompt, bool] = {}
 
@@ -88,17 +106,6 @@ class Pool:
         true = {other.answer for other in about if self._relation(other) == self._relation(fact)}
         others = self._usable(chain(related["same_relation"], related["unrelated"]))
         return next((prompt.fact.answer for prompt in others if prompt.fact.answer not in true), None)
-
-    @cached_property
-    def _relations(self) -> dict[str, str]:
-        return {text: fact.relation for fact in self._facts if fact.relation for text in _forms(fact)}
-
-    def _relation(self, fact: Fact) -> str:
-        """A fact without a relation has that of a control with its wording, or else its wording is one."""
-        if fact.relation:
-            return fact.relation
-        forms = _forms(fact)
-        return next((self._relations[text] for text in forms if text in self._relations), forms[0])
 
     @cached_property
     def _index(self) -> dict[tuple[str, str, str | None], list[Fact]]:
@@ -190,6 +197,6 @@ def _forms(fact: Fact) -> list[str]:
     """The fact's wordings with the subject marked, and as they are."""
     wordings = (fact.prompt, *fact.paraphrases)
     marked = (
-        [mark_subject(text, fact.subject).replace("{}", "[X]") for text in wordings] if fact.subject else []
+        [fill_subject(mark_subject(text, fact.subject), "[X]") for text in wordings] if fact.subject else []
     )
     return [*marked, *fact.prompts]

@@ -11,6 +11,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ffnmem.model.engine import batches
+from ffnmem.model.kernels import matrix
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.neurons import change_neurons
@@ -62,6 +63,12 @@ class CleanGates:
     def __init__(self, model: Model, site: Site) -> None:
         self.model, self.site = model, site
         self._kept: dict[Prompt, Gates] = {}
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Layers, and units in each."""
+        reader = self.model.network.projection(0, "mlp.out" if self.site == "neurons" else "attn.o")
+        return self.model.n_layers, matrix(reader).shape[1]
 
     def of(self, prompts: Sequence[Prompt]) -> dict[Prompt, Gates]:
         if 8 * self.model.n_layers * self.model.n_neurons * len(self._kept) > self.model.memory:

@@ -4,20 +4,19 @@ import logging
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+from ffnmem.evidence.controls import Relations, control_facts, script_of, settle_controls
 from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.facts.load import load_facts
 from ffnmem.model.engine import batches, run
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode, encode_fact
 from ffnmem.model.tables import prediction, prompt_table
 from ffnmem.model.variants import Outcome, Variant
-from ffnmem.splitting import Arguments, seed_for, splits
+from ffnmem.splitting import seed_for, splits
 
 _OTHER_SUBJECTS = 8
 _AT_A_TIME = 256
@@ -31,36 +30,30 @@ class _Relation:
     answers: dict[str | None, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
-def _all_facts_as_controls(model: Model, arguments: Arguments) -> dict[str, Any]:
-    return {"controls": arguments["facts"]} if arguments["controls"] is None else {}
-
-
-@splits(prepare=_all_facts_as_controls)
+@splits(prepare=settle_controls)
 def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.DataFrame:
     """One row a fact, judged on its first usable prompt.
 
     A fact is `known` when its answer is `correct`, or when the answer beats both the relation's other answers
     of its length and its own probability under eight other subjects. The relation's other facts are those in
-    `controls`, by default the facts given, or the bundled ones for a lone fact. `copyable` marks an answer
-    that can be read off the subject, as in Mexico → Mexico City.
+    `controls`, by default the facts given, or the bundled ones for a lone fact; without a `relation`, facts
+    share one by their wording. `copyable` marks an answer that can be read off the subject, as in Mexico →
+    Mexico City.
     """
-    facts = as_facts(facts)
+    facts = list(dict.fromkeys(as_facts(facts)))
     prompts = [p for fact in facts for p in encode_fact(model, fact)[:1]] or encode(model, facts)
     if skipped := len(facts) - len(prompts):
         logging.getLogger("ffnmem").warning(
             f"Skipped {skipped} facts whose every wording has its answer first."
         )
-    peers = facts if controls is None else as_facts(controls)
-    relations = _relations(model, facts, peers if len(peers) > 1 or peers != facts else load_facts("bundled"))
+    relations = _relations(model, facts, control_facts(facts, controls))
     outcomes: list[Outcome] = []
     known: list[bool] = []
     for start in range(0, len(prompts), _AT_A_TIME):
         for batch in batches(model, prompts[start : start + _AT_A_TIME], "Checking what the model knows"):
             own = batch.run(map(Variant, batch.prompts), ranks=True, distribution=True)
             rivals = [
-                None
-                if outcome.rank == 1
-                else _rivals(model, p, outcome, relations[p.fact.relation, p.fact.language])
+                None if outcome.rank == 1 else _rivals(model, p, outcome, relations[p.fact])
                 for p, outcome in zip(batch.prompts, own, strict=True)
             ]
             results = iter(run(model, [Variant(rival) for listed in rivals for rival in listed or ()]))
@@ -85,18 +78,22 @@ def _copyable(fact: Fact) -> bool:
     return bool(subject) and (answer in subject or subject in answer)
 
 
-def _relations(model: Model, facts: list[Fact], peers: list[Fact]) -> dict[Any, _Relation]:
-    wanted = {(fact.relation, fact.language) for fact in facts if fact.relation is not None}
-    relations: dict[Any, _Relation] = defaultdict(_Relation)
+def _relations(model: Model, facts: list[Fact], peers: list[Fact]) -> dict[Fact, _Relation]:
+    """Each fact's relation, as its peers in the same language fill it."""
+    names = Relations(peers)
+
+    def key(fact: Fact) -> tuple[str, str]:
+        return names.of(fact), fact.language or script_of(fact)
+
+    relations = {key(fact): _Relation() for fact in facts}
     for peer in peers:
-        if (peer.relation, peer.language) in wanted:
-            relation = relations[peer.relation, peer.language]
+        if relation := relations.get(key(peer)):
             relation.answers[peer.subject].add(peer.answer)
             if peer.answer not in relation.tokens:
                 with suppress(ValueError):  # an answer that the model can't spell is no rival
                     for prompt in encode_fact(model, peer)[:1]:
                         relation.tokens[peer.answer] = prompt.targets
-    return relations
+    return {fact: relations[key(fact)] for fact in facts}
 
 
 def _rivals(model: Model, prompt: Prompt, outcome: Outcome, relation: _Relation) -> list[Prompt] | None:

@@ -1,5 +1,6 @@
 """Dai et al.'s (2022) choice of a fact's knowledge neurons: those that most of its wordings score highly."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from numbers import Real
@@ -69,6 +70,12 @@ def knowledge_neurons(
     found["order"] = found["fact"].map({fact.id: place for place, fact in enumerate(facts)})
     chosen = found[keep].sort_values(["order", "score"], ascending=[True, False])
     chosen = chosen if k is None else chosen.groupby("fact").head(k)
+    having = set(chosen["fact"])
+    if bare := [fact.id for fact in facts if fact.id not in having]:
+        logging.getLogger("ffnmem").warning(
+            f"{len(bare)} of {len(facts)} facts have no knowledge neurons, such as {bare[0]!r}. "
+            "Leave them out of the facts that you pass with this table."
+        )
     return chosen[["fact", "layer", "neuron", "score", "share"]].reset_index(drop=True)
 
 

@@ -22,13 +22,14 @@ from ffnmem.splitting import seed_for, splits
 
 METHODS = ("specific", "knowledge_neurons", "gradient", "random")
 MOST_WORDINGS = 8
-_FACTS_AT_A_TIME = 16
+FACTS_AT_A_TIME = 16
 
 Selector = Callable[[CleanGates, Sequence[Target], int], list[Choice]]
 
 
 @splits(
     prepare=settle_controls,
+    fewest=FACTS_AT_A_TIME,
     together=adapts_with,
     together_if=lambda arguments: arguments["method"] == "knowledge_neurons",
 )
@@ -71,8 +72,8 @@ def blocks(model: Model, facts: Sequence[Fact], description: str) -> Iterator[li
     """Each fact's usable wordings, a few facts at a time."""
     wordings = [list(own) for _, own in groupby(encode(model, facts), key=lambda prompt: prompt.fact.id)]
     with progress(description, len(wordings)) as advance:
-        for start in range(0, len(wordings), _FACTS_AT_A_TIME):
-            yield (block := wordings[start : start + _FACTS_AT_A_TIME])
+        for start in range(0, len(wordings), FACTS_AT_A_TIME):
+            yield (block := wordings[start : start + FACTS_AT_A_TIME])
             advance(len(block))
 
 
@@ -95,7 +96,7 @@ def selector(method: str, k: int, seed: int, options: dict[str, Any]) -> Selecto
         return _best(torch.stack([gates.everywhere for gates in own]).mean(0).numpy(), k)
 
     def random(clean: CleanGates, target: Target, k: int) -> Choice:
-        shape = clean.of(target.wordings[:1])[target.wordings[0]].everywhere.shape
+        shape = clean.shape
         return _best(np.random.default_rng(seed_for(seed, target.wordings[0].fact.id)).random(shape), k)
 
     def paper(clean: CleanGates, target: Target, k: int) -> Choice:

@@ -50,7 +50,7 @@ def _evidence(summary: pd.DataFrame, zeroing: str, p_value: str) -> list[str]:
     def changes(choice: str, tests: list[str]) -> str:
         rows = formed[(formed["choice"] == choice) & formed["test"].isin(tests)]
         return ", ".join(
-            f"{NAMES.get(row.test, 'that answer')} {row.change:+.0%}" for row in rows.itertuples()
+            f"{NAMES.get(row.test, 'that answer')} {row.change:+z.0%}" for row in rows.itertuples()
         )
 
     controls = [test for test in NAMES if test not in _UNSEEN]
@@ -70,10 +70,10 @@ def _evidence(summary: pd.DataFrame, zeroing: str, p_value: str) -> list[str]:
         gains = -patches["loss"]
         sentence = (
             "Patched into other subjects' prompts, the neurons move this answer by "
-            f"{gains['patch_subject']:+.1f} nats at the subject and {gains['patch_answer']:+.1f} at the "
+            f"{gains['patch_subject']:+z.1f} nats at the subject and {gains['patch_answer']:+z.1f} at the "
             "answer"
         )
         if "patch_other_facts" in patches.index:
-            sentence += f"; those subjects' other facts: {patches['change']['patch_other_facts']:+.0%}"
+            sentence += f"; those subjects' other facts: {patches['change']['patch_other_facts']:+z.0%}"
         sentences.append(sentence + ".")
     return sentences

@@ -7,6 +7,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import bootstrap
 
+from ffnmem.errors import as_list
+
 RESAMPLES = 2000
 
 
@@ -21,8 +23,13 @@ def interval(values: ArrayLike, *, seed: int = 0) -> tuple[float, float, float]:
     return float(values.mean()), float(low), float(high)
 
 
-def summarise(table: pd.DataFrame, value: str, by: Sequence[str], *, over: str = "fact") -> pd.DataFrame:
+def summarise(
+    table: pd.DataFrame, value: str, by: str | Sequence[str], *, over: str = "fact"
+) -> pd.DataFrame:
     """For each group `by`: the `mean` over facts, its interval `low` to `high`, and their count `n`."""
+    by = as_list(by)
+    if missing := [name for name in (value, *by, over) if name not in table]:
+        raise ValueError(f"The table has no column {missing[0]!r}.")
     means = table.groupby([*by, over], sort=False, dropna=False)[value].mean().reset_index()
     groups = means.groupby(list(by), sort=False, dropna=False) if by else [((), means)]
     rows = [(*key, *interval(group[value]), group[value].count()) for key, group in groups]

@@ -1,6 +1,6 @@
 """`verify`: choose a fact's neurons on half of the evidence, and judge them on the other half."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ffnmem.errors import check_count
+from ffnmem.errors import check_repeats
 from ffnmem.evidence.chance import matched_random
 from ffnmem.evidence.controls import (
     CHOOSING,
@@ -22,7 +22,7 @@ from ffnmem.evidence.controls import (
 )
 from ffnmem.evidence.gates import CleanGates, zeroing
 from ffnmem.evidence.knowing import knows
-from ffnmem.evidence.locating import blocks, neuron_table, selector
+from ffnmem.evidence.locating import FACTS_AT_A_TIME, blocks, neuron_table, selector
 from ffnmem.evidence.specific import Choice, Target
 from ffnmem.evidence.verdict import Verdict
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
@@ -81,7 +81,7 @@ def _distinct(wordings: Sequence[Prompt]) -> list[Prompt]:
     return list({prompt.ids: prompt for prompt in wordings}.values())
 
 
-@splits(prepare=settle_controls)
+@splits(prepare=settle_controls, fewest=FACTS_AT_A_TIME)
 def verify(
     model: Model,
     facts: Facts,
@@ -101,7 +101,7 @@ def verify(
     by default the package's own in the fact's language.
     """
     choose = selector(method, k, seed, options)
-    check_count("samples", samples, minimum=19)  # fewer can't give p ≤ 0.05
+    check_repeats("samples", samples, minimum=19)  # fewer can't give p ≤ 0.05
     facts = list(dict.fromkeys(as_facts(facts)))
     others = control_facts(facts, controls)
     pool, neurons, channels = (
@@ -118,6 +118,7 @@ def verify(
         chosen = choose(neurons, [*targets, *(wrong.choosing for wrong in wrongs if wrong)], k)
         nulls = iter(chosen[len(halves) :])
         rivals = [] if method == "knowledge_neurons" else choose(channels, targets, k)
+        by_fact = {}
         for n, (half, wrong) in enumerate(zip(halves, wrongs, strict=True)):
             tests: dict[str, Sequence[Passage]] = {
                 **half.unseen,
@@ -133,18 +134,23 @@ def verify(
             if rivals:
                 trials += _zeroed("rival", rivals[n], tests, "channels")
             found.append(neuron_table(half.fact, chosen[n]))
-            effects.append(measure(model, half.fact, trials))
+            by_fact[half.fact] = trials
+        effects.append(measure(model, by_fact))
     known = knows(model, facts, controls=others)
     return Verdict(pd.concat(found, ignore_index=True), pd.concat(effects, ignore_index=True), known)
 
 
-def measure(model: Model, fact: Fact, trials: Sequence[Trial]) -> pd.DataFrame:
-    """A row of effects for each trial. A text's log-probability is its mean per token."""
-    passages = list(dict.fromkeys(trial.variant.prompt for trial in trials))
-    outcomes = run(model, [*map(Variant, passages), *(trial.variant for trial in trials)], ranks=True)
+def measure(model: Model, by_fact: Mapping[Fact, Sequence[Trial]]) -> pd.DataFrame:
+    """A row of effects for each trial. A text's log-probability is its mean per token.
+
+    Facts share most of their controls and all the texts, so several together need fewer unchanged passes.
+    """
+    trials = [(fact, trial) for fact, own in by_fact.items() for trial in own]
+    passages = list(dict.fromkeys(trial.variant.prompt for _, trial in trials))
+    outcomes = run(model, [*map(Variant, passages), *(trial.variant for _, trial in trials)], ranks=True)
     clean = dict(zip(passages, outcomes, strict=False))
     rows = []
-    for trial, after in zip(trials, outcomes[len(passages) :], strict=True):
+    for (fact, trial), after in zip(trials, outcomes[len(passages) :], strict=True):
         passage = trial.variant.prompt
         before, is_prompt = clean[passage], isinstance(passage, Prompt)
         tokens = 1 if is_prompt else len(passage.answer)

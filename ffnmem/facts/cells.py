@@ -18,8 +18,8 @@ import pandas as pd
 _OTHER_NAMES = {
     "prompt": "prompts question 提示 提示词 提示语 问题 题目 模板",
     "answer": "答案 回答 原答案 旧答案 正确答案",
-    "subject": "主语 主体 实体",
-    "relation": "关系",
+    "subject": "subjects 主语 主体 实体",
+    "relation": "relations 关系",
     "paraphrases": "paraphrase 改写 改述 复述 同义句",
     "language": "lang 语言 语种",
     "id": "fact_id 编号 标识",
@@ -35,6 +35,7 @@ _STANDARD = {
 # These are common headings in their own right, so they count only where the column proper is absent.
 _STAND_INS = {"question", "content", "sentence", "paragraph", "context"}
 _LISTS = ("paraphrases", "neighbors")
+_UNSEEN = str.maketrans("\xa0", " ", "\xad\u200b\u200e\u200f\u2060\ufeff")
 
 
 @lru_cache(maxsize=1024)
@@ -115,15 +116,15 @@ def is_blank(value: object) -> bool:
 def as_text(value: object, column: str) -> str:
     """Text as it looks, or a number as it is typed: 1984, never 1984.0.
 
-    Pasted text brings separate accents and no-break spaces, which can't be seen but change the tokens.
+    Pasted text brings separate accents, odd spaces and soft hyphens, which are unseen but change tokens.
     """
     if isinstance(value, str):
-        return unicodedata.normalize("NFC", value).replace("\xa0", " ").replace("\r\n", "\n").strip()
+        return unicodedata.normalize("NFC", value).translate(_UNSEEN).replace("\r\n", "\n").strip()
     if isinstance(value, Integral | Decimal | np.bool_):
         return str(value)
     if isinstance(value, float | np.floating):
         return np.format_float_positional(value, trim="-")
-    raise ValueError(f"the {column} is {value!r:.60}, which is not text. Store it as text.")
+    raise ValueError(f"the {column} is {value!s:.60}, which is not text. Store it as text.")
 
 
 def _as_list(value: object, column: str) -> list[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from ffnmem.errors import as_list
-from ffnmem.facts.wording import ANSWER_MARK, SUBJECT_MARK, fill_subject, mark_subject
+from ffnmem.facts.wording import ANSWER_FIRST, ANSWER_MARK, SUBJECT_MARK, fill, fill_subject, mark_subject
 
 
 class _DerivedId(str):
@@ -81,6 +81,8 @@ Facts = Fact | Iterable[Fact]
 
 def as_facts(facts: Facts) -> list[Fact]:
     """One fact or any iterable of them as a list, in which an id names one fact."""
+    if hasattr(facts, "columns"):
+        raise ValueError("Expected facts, not a table. Read it with load_facts(table) first.")
     listed = as_list(facts)
     if not listed:
         raise ValueError("No facts were given.")
@@ -93,6 +95,16 @@ def as_facts(facts: Facts) -> list[Fact]:
             raise ValueError(f"Two different facts have the id {fact.id!r}.")
         checked.append(fact)
     return checked
+
+
+def skipped_prompts(facts: Iterable[Fact]) -> str:
+    """What to say of the facts' wordings that a causal model can't use."""
+    skipped = [
+        fill(prompt, fact.answer, fact.subject).answer_first
+        for fact in facts
+        for prompt in (fact.prompt, *fact.paraphrases)
+    ]
+    return f"Skipped {sum(skipped)} of {len(skipped)} prompts: {ANSWER_FIRST}."
 
 
 def _text(value: object, what: str) -> str:

@@ -2,10 +2,10 @@
 
 import csv
 import json
+import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
@@ -23,6 +23,8 @@ _SAMPLE_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 _SEPARATORS = ",\t;|，"
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+
+logger = logging.getLogger("ffnmem")
 
 
 def first_line(error: Exception) -> str:
@@ -86,7 +88,9 @@ def _encoding(sample: bytes) -> str:
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     if b"\0" not in sample and 4 * text.count("\ufffd") <= beyond_ascii:
         return "utf-8"
-    match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    # It would also read one Chinese word among English ones as a run of accented letters.
+    encodings = _ENCODINGS[:-1] if re.search(rb"[\x80-\xff]{4}", sample) else _ENCODINGS
+    match = from_bytes(sample, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
     return match.encoding if match else "utf-8"
 
 
@@ -127,46 +131,31 @@ def _split(path: Path, separator: str, start: int) -> Iterator[tuple[int, list[s
 
 
 def _excel(path: Path, required: Sequence[str]) -> Iterator[Row]:
-    found = False
-    for sheet, group in groupby(_sheet_rows(path), key=itemgetter(0)):
+    from ffnmem.facts.workbooks import sheet_rows  # openpyxl is slow to import
+
+    found, others = False, []
+    for sheet, group in groupby(_readable(path, sheet_rows(path)), key=itemgetter(0)):
         rows = enumerate(map(itemgetter(1), group), 1)
         top = list(islice(rows, HEADER_ROWS))
         if any(_is_header(cells, required) for _, cells in top):
             found = True
             yield from _under_header(f"{path}, sheet {sheet}", chain(top, rows), required)
+        elif not all(is_blank(cell) for _, cells in top for cell in cells):
+            others.append(repr(sheet))
     if not found:
         raise _no_header(path, required)
+    if others:
+        lacking = " and ".join(required)
+        logger.warning("%s: left out the sheets with no header of %s: %s.", path, lacking, ", ".join(others))
 
 
-def _sheet_rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
-    """Every row of the visible sheets, with its sheet's name."""
-    import openpyxl
-
+def _readable(path: Path, rows: Iterator[tuple[str, list[Any]]]) -> Iterator[tuple[str, list[Any]]]:
     try:
         with zipfile.ZipFile(path) as archive:
             check_size("unpacked, it", sum(member.file_size for member in archive.infolist()))
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-                # Some programs write a wrong size, which would cut the sheet short.
-                sheet.reset_dimensions()
-                yield from ((sheet.title, list(map(_shown, cells))) for cells in sheet.iter_rows())
+        yield from rows
     except Exception as error:  # Damage surfaces as any error of zipfile, zlib, the XML parser or openpyxl.
         raise ValueError(f"{path} is not a readable Excel workbook: {first_line(error)}") from error
-
-
-def _shown(cell: Any) -> Any:
-    """A cell as Excel shows it. Where that depends on the user's locale, it is not passed off as text."""
-    if cell.data_type == "e":
-        return ArithmeticError(cell.value)
-    if cell.data_type == "b":
-        return str(cell.value).upper()
-    if cell.data_type != "n" or cell.value is None:
-        return cell.value
-    if digits := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
-        grouped, whole, decimals, percent = digits.groups("")
-        width = len(whole) + len(decimals) + bool(decimals) + bool(percent)
-        return format(cell.value, f"0{width}{',' if grouped else ''}.{len(decimals)}{percent or 'f'}")
-    return cell.value
 
 
 def _is_header(cells: Iterable[object], required: Sequence[str]) -> bool:

@@ -36,6 +36,15 @@ def load_facts(
     entries = read_entries(source, language, split, dropped)
     distinct = _distinct((replace(entry, new_answer=None, neighbors=()) for entry in entries), dropped)
     _report(source, len(distinct), "fact", dropped)
+    if stray := [
+        e for e in distinct if e.fact.subject and not any(e.fact.subject in p for p in e.fact.prompts)
+    ]:
+        logger.warning(
+            "%s: the subject %r is in none of its prompts, so the fact can't be traced or edited. %s in all.",
+            stray[0].place,
+            stray[0].fact.subject,
+            f"{len(stray):,} such",
+        )
     return sample(of_relations([entry.fact for entry in distinct], relations), limit, seed)
 
 

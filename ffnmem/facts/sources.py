@@ -52,7 +52,9 @@ def _read_path(name: str, language: str | None, dropped: Dropped) -> Iterator[En
             if all((path / part).exists() for part in parts):
                 yield from read(path, language, dropped)
                 return
-        files = [file for file in visible(path, "**/*") if file.suffix.lower() in READERS.keys() - {".txt"}]
+        every = list(filter(Path.is_file, visible(path, "**/*")))
+        files = [file for file in every if file.suffix.lower() in READERS.keys() - {".txt"}]
+        dropped["files that aren't named as tables"] += len(every) - len(files)
     check_size(path, sum(file.stat().st_size for file in files))
     for file in files:
         yield from _read_rows(all_rows(read_rows(file, REQUIRED), file, dropped), dropped)

@@ -3,14 +3,19 @@
 import re
 from dataclasses import dataclass
 
-SUBJECT_MARK = re.compile(r"\[X\]|\{\}")
-ANSWER_MARK = re.compile(r"\[Y\]|\[MASK\]|<mask>")
+# Also as people type them: full-width, or in lower case where that isn't an index such as a[x].
+SUBJECT_MARK = re.compile(r"[\[［【]X[\]］】]|(?<![A-Za-z0-9])[\[［【]x[\]］】]|[{｛](?:subject)?[}｝]")
+ANSWER_MARK = re.compile(
+    r"[\[［【](?:Y|(?i:mask))[\]］】]|(?<![A-Za-z0-9])[\[［【]y[\]］】]|(?i:<mask>)|_{3,}|＿{2,}"
+)
 
 # Han, kana and full-width punctuation: scripts that are written without spaces.
 _UNSPACED = "\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U000323af"
 _UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
 _WORD_CHARACTER = re.compile(rf"[^\W{_UNSPACED}]")
 _OPENS = re.compile(r"""(?:[(\[“‘《「『（$€£¥\n]|\w[-/]|(?:^|\s)["'])\Z""")
+
+ANSWER_FIRST = "the answer comes before the subject, and a causal model reads left to right"
 
 Span = tuple[int, int]
 

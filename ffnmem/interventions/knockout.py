@@ -101,7 +101,8 @@ def _measure(
     batch: Batch[Prompt], blocks: list[_Block], pairs: dict[str, Int[ndarray, "neuron 2"]] | None
 ) -> pd.DataFrame:
     def run(prompt: Prompt, cuts: Sequence[Cut] = ()) -> Variant:
-        return Variant(prompt, reads=every_layer(batch.model, prompt.answer) if pairs else (), cuts=cuts)
+        reads = every_layer(batch.model, prompt.answer, "neurons") if pairs else ()
+        return Variant(prompt, reads=reads, cuts=cuts)
 
     batch.keep_trunk()
     unblocked = dict(zip(batch.prompts, batch.run(map(run, batch.prompts), ranks=True), strict=True))

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from scipy.stats import rankdata
 from torch import Tensor
 
-from ffnmem.errors import check_count
+from ffnmem.errors import check_count, check_repeats
 from ffnmem.memories.selection import find_word
 from ffnmem.model.engine import scan
 from ffnmem.model.model import Model
@@ -44,7 +44,7 @@ def contrast(
     """
     if top_k is not None:
         check_count("top_k", top_k)
-    check_count("permutations", permutations)
+    check_repeats("permutations", permutations)
     check_count("seed", seed, minimum=0)
     groups = [[group] if isinstance(group, str) else list(group) for group in (first, second)]
     size, other = map(len, groups)

@@ -8,7 +8,7 @@ from ffnmem.facts.fact import Facts
 from ffnmem.model.engine import batches
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode
-from ffnmem.model.reading import read_site
+from ffnmem.model.reading import read_sites
 from ffnmem.model.readout import read_states
 from ffnmem.model.tables import prediction, prompt_table
 from ffnmem.model.variants import Outcome
@@ -25,10 +25,11 @@ def logit_lens(model: Model, facts: Facts) -> pd.DataFrame:
     depth = 2 * model.n_layers
     readings: dict[Prompt, list[Outcome]] = {}
     for batch in batches(model, sorted(prompts, key=len), "Reading each layer"):
-        sites = (read_site(batch, "answer", site) for site in ("input", "middle", "residual"))
         states = [
-            torch.cat([before[0], torch.stack([middle, after], dim=1).flatten(0, 2)])
-            for before, middle, after in zip(*sites, strict=True)
+            torch.cat(
+                [seen["input"][0], torch.stack([seen["middle"], seen["residual"]], dim=1).flatten(0, 2)]
+            )
+            for seen in read_sites(batch, "answer", "input", "middle", "residual")
         ]
         repeated = [prompt for prompt in batch.prompts for _ in range(depth + 1)]
         for prompt, outcome in zip(repeated, read_states(model, repeated, torch.cat(states)), strict=True):

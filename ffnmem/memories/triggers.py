@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ffnmem.errors import check_count
+from ffnmem.errors import check_count, check_result
 from ffnmem.facts.corpus import Corpus, read_corpus
 from ffnmem.memories.selection import pairs_or_all
 from ffnmem.memories.stretch import Search, Stretch, stretches
 from ffnmem.memories.tally import Tally, join
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons
-from ffnmem.model.tables import check_rows
 from ffnmem.progress import progress
 from ffnmem.splitting import Arguments, splits
 
@@ -77,7 +76,7 @@ def tally_corpus(model: Model, search: Search, corpus: Corpus | None) -> Tally:
         raise ValueError("No neurons were given. To scan them all, pass None.")
     if search.shading and count > MOST_SHADED:
         raise ValueError(f"Shaded triggers are for at most {MOST_SHADED:,} neurons, not {count:,}.")
-    check_rows(count * search.top_k)
+    check_result(count * search.top_k)
     total = Stretch(model, search, []).tally(0, np.full(count, -np.inf, dtype=np.float32))
     known = isinstance(corpus, Sized) and not isinstance(corpus, str)
     with progress("Reading text", len(corpus) if known else None) as advance:  # type: ignore[arg-type]

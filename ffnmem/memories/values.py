@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from numpy import ndarray
 
-from ffnmem.errors import check_choice, check_count
+from ffnmem.errors import check_choice, check_count, check_result
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Facts
 from ffnmem.memories.selection import pairs_or_all
@@ -17,7 +17,6 @@ from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons
 from ffnmem.model.prompts import Prompt, encode
 from ffnmem.model.readout import Readout, masked_text
-from ffnmem.model.tables import check_rows
 from ffnmem.model.variants import Change, Variant
 from ffnmem.progress import progress
 from ffnmem.splitting import splits
@@ -49,7 +48,7 @@ def project_values(
     check_choice("direction", direction, _DIRECTIONS)
     pairs, directions = pairs_or_all(model, neurons), _DIRECTIONS[direction]
     top_k = min(top_k, len(model.vocabulary.tokenizer))
-    check_rows(len(pairs) * len(directions) * top_k)
+    check_result(len(pairs) * len(directions) * top_k)
     prompts = [] if facts is None else encode(model, facts)
     readout = Readout(model, (prompts or masked_text(model, corpus)) if model.masked else ())
 

@@ -54,11 +54,12 @@ class Batch(Generic[P]):
         gradient: bool = False,
         ranks: bool = False,
         distribution: bool = False,
+        head: bool = True,
     ) -> list[Outcome]:
         """Each variant's outcome, in order.
 
         `gradient` adds a gradient for each read, `ranks` the answer's rank and the prediction, and
-        `distribution` the whole vocabulary's log-probabilities.
+        `distribution` the whole vocabulary's log-probabilities. Without `head` there are only the reads.
         """
         branches = [self._branch(variant) for variant in variants]
         if self._trunk is None and self._trunk_pays(branches, gradient):
@@ -71,10 +72,11 @@ class Batch(Generic[P]):
                 with torch.set_grad_enabled(gradient):
                     hidden = one.forward()
                 one.hand_out_values()
-                wanted = {"gradient": gradient, "ranks": ranks, "distribution": distribution}
-                slopes = read_answers(self.model, one.branches, hidden, **wanted)
-                if hidden.requires_grad:
-                    one.backward(hidden, slopes)
+                if head:
+                    wanted = {"gradient": gradient, "ranks": ranks, "distribution": distribution}
+                    slopes = read_answers(self.model, one.branches, hidden, **wanted)
+                    if hidden.requires_grad:
+                        one.backward(hidden, slopes)
                 advance(len(group))
         return [branch.outcome for branch in branches]
 

@@ -98,9 +98,19 @@ def _boot(origin: str, device: torch.device, dtype: torch.dtype, options: dict[s
     """Load the plain model first: the bridge alone would fill missing weights at random and add a BOS."""
     if (Path(origin).is_absolute() or origin.startswith(".")) and not Path(origin).is_dir():
         raise ValueError(f"there is no folder {origin}.")
-    config = AutoConfig.from_pretrained(origin, **options)
+    if Path(origin).is_dir() and not Path(origin, "config.json").exists():
+        raise ValueError("its config.json is missing.")
+    try:
+        config = AutoConfig.from_pretrained(origin, **options)
+    except OSError as error:
+        raise ValueError(
+            f"{'' if Path(origin).is_dir() else 'there is no such folder here. '}{error}"
+        ) from error
     _refuse_unsupported(config)
-    tokenizer = AutoTokenizer.from_pretrained(origin, **options)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(origin, **options)
+    except Exception as error:
+        raise ValueError(f"its tokenizer.json or vocabulary is missing or broken. {error}") from error
     if hasattr(tokenizer, "do_lower_case") and Path(origin).is_dir() and not Path(origin, _SETTINGS).exists():
         raise ValueError(f"its {_SETTINGS} is missing, and only that says whether text is lower-cased.")
     loader = AutoModelForMaskedLM if _is_masked(config) else AutoModelForCausalLM

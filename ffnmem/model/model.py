@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 from jaxtyping import Float
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ffnmem.model.kernels import matrix
@@ -88,14 +90,21 @@ class Model:
         parts = [_hash(self.network.hf.parameters()), kept, self.vocabulary.fingerprint]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
-    def export(self, folder: str | PathLike[str]) -> None:
-        """Write the weights as they are now, as a checkpoint that plain `transformers` loads."""
+    def export(self, folder: str | PathLike[str]) -> Path:
+        """Write the current weights to a new or empty folder, as a plain `transformers` checkpoint."""
+        folder = Path(folder).expanduser()
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ValueError(f"{folder} exists and is not an empty folder. Export to a new one.")
         plain = self._empty_plain_model()
         weights = {name: _bridged_tensor(self.network.hf, name) for name in plain.state_dict()}
         plain.load_state_dict(weights, assign=True)
-        with quiet_libraries():
-            plain.save_pretrained(folder)
-            self.vocabulary.tokenizer.save_pretrained(folder)
+        try:
+            with quiet_libraries():
+                plain.save_pretrained(folder)
+                self.vocabulary.tokenizer.save_pretrained(folder)
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"Can't write {folder}: {error}") from error
+        return folder
 
     @cached_property
     def _weight_names(self) -> list[str]:

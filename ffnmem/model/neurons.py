@@ -44,7 +44,9 @@ def pairs_by_fact(
 ) -> dict[str, Int[ndarray, "neuron 2"]]:
     """Each fact's neurons: its own rows if the table names several facts, and otherwise all of them."""
     ids = [fact.id for fact in facts]
-    if not (isinstance(neurons, pd.DataFrame) and "fact" in neurons and neurons["fact"].nunique() > 1):
+    if not (
+        isinstance(neurons, pd.DataFrame) and "fact" in neurons and neurons["fact"].nunique(dropna=False) > 1
+    ):
         return dict.fromkeys(ids, as_pairs(model, neurons))
     own = neurons[neurons["fact"].astype(str).isin(ids)]
     found = {str(name): as_pairs(model, rows) for name, rows in own.groupby("fact", sort=False)}
@@ -52,7 +54,7 @@ def pairs_by_fact(
         if name not in found:
             raise ValueError(
                 f"The neurons table names several facts but has no rows for {name!r}. "
-                "To use all of its neurons on every fact, drop its fact column."
+                "To use all of its neurons on every fact, drop its fact column. Ids must be read as text."
             )
     return found
 

@@ -42,7 +42,9 @@ class Rows:
         prefix = torch.arange(self.prefix, device=device).expand(len(self.positions), -1)
         self.key_positions = torch.cat([prefix, self.positions], dim=1)
         self._unseen = ~self._visible()
+        # Most layers get the same mask and the same position embeddings, so each is indexed once.
         self._masks: dict[int, Tensor] = {}
+        self._placed: dict[int, Tensor] = {}
 
     def tensor(self, indices: Any) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.long, device=self.device)
@@ -67,13 +69,18 @@ class Rows:
         """A block's arguments for these rows, given those for prompts that start at position 0."""
         call = dict(plain, attention_mask=self._mask(plain.get("attention_mask"), dtype, causal))
         if plain.get("position_ids") is not None:
-            call["position_ids"] = plain["position_ids"][0][self.positions]
+            call["position_ids"] = self._place(plain["position_ids"])
         if plain.get("position_embeddings") is not None:
-            call["position_embeddings"] = tuple(t[0][self.positions] for t in plain["position_embeddings"])
+            call["position_embeddings"] = tuple(map(self._place, plain["position_embeddings"]))
         if plain.get("alibi") is not None:
             slopes = plain["alibi"].unflatten(0, (len(plain["attention_mask"]), -1))[0, :, 0]
             call["alibi"] = slopes[:, self.key_positions].transpose(0, 1).flatten(0, 1)[:, None]
         return call
+
+    def _place(self, plain: Tensor) -> Tensor:
+        if id(plain) not in self._placed:
+            self._placed[id(plain)] = plain[0][self.positions]
+        return self._placed[id(plain)]
 
     def _visible(self) -> Bool[Tensor, "row query key"]:
         """A token sees the prefix up to where its variant starts, and then its own variant's tokens."""

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.errors import NothingToRun, check_choice
-from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.facts.wording import Sentence, Span, fill
+from ffnmem.facts.fact import Fact, Facts, as_facts, skipped_prompts
+from ffnmem.facts.wording import ANSWER_FIRST, Sentence, Span, fill
 from ffnmem.model.model import Model
 from ffnmem.model.vocabulary import Vocabulary
 
@@ -82,16 +82,40 @@ def encode(model: Model, facts: Facts) -> list[Prompt]:
     """Every prompt of the facts that the model can use, in order. Says how many were skipped."""
     facts = as_facts(facts)
     prompts = [prompt for fact in facts for prompt in encode_fact(model, fact)]
-    reason = "the answer comes before the subject, and a causal model reads left to right"
     if not prompts:
-        raise NothingToRun(f"No prompt is usable, {facts[0].prompts[0]!r} for one: {reason}.")
-    if skipped := sum(1 + len(fact.paraphrases) for fact in facts) - len(prompts):
-        logger.warning(f"Skipped {skipped} of {skipped + len(prompts)} prompts: {reason}.")
+        raise NothingToRun(f"No prompt is usable, {facts[0].prompts[0]!r} for one: {ANSWER_FIRST}.")
+    if len(prompts) < sum(1 + len(fact.paraphrases) for fact in facts):
+        logger.warning(skipped_prompts(facts))
+    if blind := [prompt for prompt in prompts if _unread(model, prompt)]:
+        words = "".join(blind[0].tokens[position] for position in _unread(model, blind[0]))
+        logger.warning(
+            f"{len(blind)} of {len(prompts)} prompts hold text outside {model.name}'s vocabulary, which it "
+            f"reads as {model.vocabulary.unknown[1]}: {words!r:.40} in {blind[0].text!r:.80} for one."
+        )
     return prompts
+
+
+def first_prompt(model: Model, fact: Fact) -> Prompt:
+    """The first wording that the model can use."""
+    return (encode_fact(model, fact) or encode(model, fact))[0]
+
+
+def check_subject(model: Model, prompt: Prompt) -> None:
+    """Refuse a subject of which the model reads nothing: no fact about it can be stored."""
+    if prompt.subject and set(prompt.subject) <= set(_unread(model, prompt)):
+        raise ValueError(f"The subject {prompt.fact.subject!r} is not in {model.name}'s vocabulary.")
+
+
+def _unread(model: Model, prompt: Prompt) -> list[int]:
+    """The positions whose text became the unknown token. GPT-2's is also its BOS."""
+    unknown, name = model.vocabulary.unknown
+    return [n for n, token in enumerate(prompt.ids) if token == unknown and prompt.tokens[n] != name]
 
 
 def encode_fact(model: Model, fact: Fact) -> list[Prompt]:
     """The fact's usable prompts, which may be none."""
+    if not isinstance(model, Model):
+        raise ValueError(f"Expected a model from load_model, not {model!r:.80}.")
     sentences = (fill(prompt, fact.answer, fact.subject) for prompt in (fact.prompt, *fact.paraphrases))
     return [
         _encode(model, fact, wording, text, sentence)
@@ -112,9 +136,9 @@ def _encode(model: Model, fact: Fact, wording: int, shown: str, sentence: Senten
 
     answer = [i for i, (first, last) in enumerate(spans) if last > start and first < end]
     targets = tuple(ids[i] for i in answer)
-    unknown = tokenizer.unk_token_id in targets and tokenizer.unk_token not in fact.answer
-    if unknown or not targets:
-        became = tokenizer.unk_token if unknown else "no token"
+    unknown, name = vocabulary.unknown
+    if not targets or (unknown in targets and name not in fact.answer):
+        became = name if targets else "no token"
         raise ValueError(
             f"The answer {fact.answer!r} is not in {model.name}'s vocabulary: it becomes {became}."
         )

@@ -14,19 +14,32 @@ from ffnmem.model.network import Site
 from ffnmem.model.prompts import At, Excerpt, Prompt, excerpts
 from ffnmem.model.variants import Read, Variant
 
+States = dict[Site, Float[Tensor, "layer position unit"]]
 
-def every_layer(model: Model, positions: Sequence[int], site: Site = "neurons") -> list[Read]:
-    return [Read(site, layer, positions) for layer in range(model.n_layers)]
+
+def every_layer(model: Model, positions: Sequence[int], *sites: Site) -> list[Read]:
+    """Reads of the sites, which `by_site` gathers."""
+    return [Read(site, layer, positions) for site in sites for layer in range(model.n_layers)]
+
+
+def by_site(model: Model, sites: Sequence[Site], tensors: Sequence[Tensor]) -> States:
+    depth = model.n_layers
+    return {site: torch.stack(list(tensors[n * depth : (n + 1) * depth])) for n, site in enumerate(sites)}
+
+
+def read_sites(batch: Batch[Prompt], at: At, *sites: Site) -> list[States]:
+    """The sites' values for each prompt. `"middle"` is the residual stream once attention has been added."""
+    if "middle" in sites and batch.model.network.parallel:
+        parts = read_sites(batch, at, *{*sites, "input", "attention"} - {"middle"})
+        return [states | {"middle": states["input"] + states["attention"]} for states in parts]
+    variants = [Variant(p, reads=every_layer(batch.model, p.positions(at), *sites)) for p in batch.prompts]
+    return [by_site(batch.model, sites, outcome.values) for outcome in batch.run(variants, head=False)]
 
 
 def read_site(
     batch: Batch[Prompt], at: At, site: Site = "neurons"
 ) -> list[Float[Tensor, "layer position unit"]]:
-    """A site's values for each prompt. `"middle"` is the residual stream once attention has been added."""
-    if site == "middle" and batch.model.network.parallel:
-        return list(map(torch.add, read_site(batch, at, "input"), read_site(batch, at, "attention")))
-    variants = [Variant(p, reads=every_layer(batch.model, p.positions(at), site)) for p in batch.prompts]
-    return [torch.stack(outcome.values) for outcome in batch.run(variants)]
+    return [states[site] for states in read_sites(batch, at, site)]
 
 
 def ordinary_text(prompt: Prompt) -> list[str]:

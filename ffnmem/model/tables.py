@@ -10,8 +10,6 @@ from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt
 from ffnmem.model.variants import Outcome
 
-MOST_ROWS = 100_000_000
-
 
 def prompt_table(prompts: Sequence[Prompt], rows: Sequence[int] | int = 1, **columns: Any) -> pd.DataFrame:
     """A table keyed by `fact` and `prompt`, with the given number of rows for each prompt."""
@@ -22,12 +20,3 @@ def prompt_table(prompts: Sequence[Prompt], rows: Sequence[int] | int = 1, **col
 def prediction(model: Model, outcome: Outcome) -> str:
     text = model.vocabulary.text(outcome.prediction)
     return text.strip() or text
-
-
-def check_rows(rows: int) -> None:
-    """Refuse a table that would exhaust memory, before any of it is computed."""
-    if rows > MOST_ROWS:
-        raise ValueError(
-            f"The result would have {rows:,} rows, and the limit is {MOST_ROWS:,}. "
-            "Lower top_k, or call with fewer facts at a time and reduce each result."
-        )

@@ -61,6 +61,11 @@ class Vocabulary:
         return text
 
     @cached_property
+    def unknown(self) -> tuple[int | None, str]:
+        """The id and the name of the token that stands for text outside the vocabulary."""
+        return self.tokenizer.unk_token_id, self.tokenizer.unk_token
+
+    @cached_property
     def _spaces_every_token(self) -> bool:
         return type(self.tokenizer.backend_tokenizer.model).__name__ == "WordPiece"
 

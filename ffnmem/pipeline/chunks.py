@@ -10,15 +10,19 @@ from typing import Any, Protocol
 
 import xxhash
 
+from ffnmem.errors import check_result
 from ffnmem.pipeline import notices, store
 from ffnmem.pipeline.digest import digest
 from ffnmem.pipeline.job import Job, Outcome
 from ffnmem.progress import progress
+from ffnmem.splitting import concatenate
 
 SECONDS = 5.0
 LONGEST_SECONDS = 60.0
 GROWTH = 16
 OVERHEAD = 0.02
+# This many items' rows say how many the others will have.
+TELLING = 4
 
 log = logging.getLogger(__name__)
 
@@ -97,10 +101,12 @@ def complete(job: Job, model: Any, folder: Path, executor: Executor, label: str)
     devices = set()
     texts = xxhash.xxh3_64()
     messages: list[tuple[int, str]] = []
+    rows = computed = 0
 
     def budget() -> float:
+        wanted = max(pace.budget, job.splitting.fewest)
         # Several chunks for each worker, so that none is left idle at the end.
-        return min(pace.budget, total / (4 * executor.width)) if total and executor.width > 1 else pace.budget
+        return min(wanted, total / (4 * executor.width)) if total and executor.width > 1 else wanted
 
     with progress(label, total) as advance:
 
@@ -121,6 +127,10 @@ def complete(job: Job, model: Any, folder: Path, executor: Executor, label: str)
             devices.add(outcome.device)
             messages += [(chunk.count, message) for message in outcome.messages]
             advance(chunk.count)
+            # A verb sees one chunk, so it can't tell that the whole table would exhaust memory.
+            rows, computed = rows + outcome.rows, computed + chunk.count
+            if total and computed >= TELLING and job.splitting.merge is concatenate:
+                check_result(rows * total // computed)
     for line in notices.merged(messages, items if isinstance(items, list) else [], len(counts)):
         log.warning("%s: %s", label, line)
     return Finished(list(counts), sum(counts.values()), texts.hexdigest(), devices)

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -48,10 +49,10 @@ class Cluster:
         waiting = list(islice(chunks, 1))
         if not waiting:
             return
-        client = self._connect(model)
         order = worker.Order.of(
             model, _pickled(job), on_cpu=bool(self._workers) and model.device.type == "cpu"
         )
+        client = self._connect(model)
         running: dict[Any, tuple[Chunk, bool]] = {}
         try:
             while True:
@@ -186,4 +187,10 @@ def _pickled(job: Job) -> bytes:
         if module and module.__name__.partition(".")[0] != "ffnmem":
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return cloudpickle.dumps(replace(job, arguments=arguments))
+        try:
+            return cloudpickle.dumps(replace(job, arguments=arguments))
+        except (TypeError, pickle.PicklingError) as error:
+            raise ValueError(
+                "An argument, such as a second model, can't be sent to workers. "
+                "Compute this table in a Run without workers= or scheduler=."
+            ) from error

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -37,6 +38,17 @@ def file_digest(path: Path) -> str:
             while block := stream.read(1 << 20):
                 hasher.update(block)
     return hasher.hexdigest()
+
+
+@cache
+def code_digest() -> str:
+    """The hash of the package's code and data, less the figures and pages, which compute no table.
+
+    An install from git changes more often than its version does.
+    """
+    package = Path(__file__).parents[1]
+    paths = [*package.rglob("*.py"), *package.glob("facts/data/*")]
+    return digest(sorted(path.read_text("utf-8") for path in paths if path.parent != package / "plot"))
 
 
 def _pieces(value: Any, callers: tuple[FunctionType, ...]) -> Iterator[str | bytes]:
@@ -94,7 +106,7 @@ def _behaviour(function: FunctionType) -> list[object]:
     code = function.__code__
     identity: list[object] = [function.__module__, function.__qualname__, code]
     if (function.__module__ or "").partition(".")[0] == "ffnmem":
-        return identity  # The version stands for the rest, which includes caches.
+        return identity  # `code_digest` stands for the rest, which includes caches.
     closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
     scope = dict(function.__globals__)
     for name, cell in closure:

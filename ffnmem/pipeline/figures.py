@@ -57,18 +57,32 @@ def draw_and_record(
     title can quote the data.
     """
     save(folder, name, _call(folder, listed, draw, arguments))
+    named = arguments.get(0)
+    source = {"table": [named, tables.hash_of(listed, named)]} if isinstance(named, str) else {}
     function = getattr(draw, "__name__", "")
     if function not in dir(plot) or getattr(plot, function) is not draw:
-        return {}
+        return source
     frames = {key: value for key, value in arguments.items() if isinstance(value, pd.DataFrame)}
     try:
         plain = json.dumps([[key, None if key in frames else value] for key, value in arguments.items()])
     except TypeError:
-        return {}
+        return source
     files = {"json": plain.encode()} | {f"{key}.parquet": store.to_parquet(frames[key]) for key in frames}
     for suffix, content in files.items():
         store.write(figure_path(folder, name, suffix), content)
-    return {"plot": function, "inputs": {suffix: digest(content) for suffix, content in files.items()}}
+    inputs = {suffix: digest(content) for suffix, content in files.items()}
+    return source | {"plot": function, "inputs": inputs}
+
+
+def refresh(folder: Path, listed: manifest.Manifest) -> None:
+    """Redraw the figures whose named table has changed since they were drawn."""
+    for name, entry in listed["figures"].items():
+        table, drawn_from = entry.get("table", (None, None))
+        if (now := tables.hash_of(listed, table)) not in (None, drawn_from):
+            if "plot" not in entry:
+                raise ValueError(f"The table {table!r} has changed. Draw {name!r} again, or forget it.")
+            redraw(folder, listed, name)
+            entry["table"] = [table, now]
 
 
 def redraw(folder: Path, listed: manifest.Manifest, name: str) -> None:

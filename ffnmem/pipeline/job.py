@@ -29,6 +29,7 @@ class Outcome:
     seconds: float | None
     device: str
     messages: list[str]
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Job:
                 result = (self.splitting.part or self.verb)(model, options.pop(self.first), **options)
             except NothingToRun as nothing:
                 return Outcome(store.pack(nothing), None, str(model.device), [str(nothing)])
-        return Outcome(store.pack(result), time.perf_counter() - start, str(model.device), messages)
+        rows = len(result) if isinstance(result, pd.DataFrame) else 0
+        return Outcome(store.pack(result), time.perf_counter() - start, str(model.device), messages, rows)
 
     def items(self) -> Iterable[Any]:
         """The input, item by item: a list, unless the input is a stream."""

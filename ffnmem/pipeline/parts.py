@@ -71,9 +71,9 @@ def ablation_part(model: Model, fact: Fact, neurons: pd.DataFrame, seed: int) ->
         top, random = rows[rows["choice"] == "top"].iloc[0], rows[rows["choice"] == "random"]["prob_after"]
         text.append(
             f"{verb} the top {k} neurons takes the probability from {before:.3g} to {top['prob_after']:.3g} "
-            f"({top['prob_after'] / before - 1:+.0%}, rank {top['rank_after']}). {len(random)} random sets, "
+            f"({top['prob_after'] / before - 1:+z.0%}, rank {top['rank_after']}). {len(random)} random sets, "
             f"matched by layer and activation size, give {random.mean():.3g} on average "
-            f"({random.mean() / before - 1:+.0%}; from {random.min():.3g} to {random.max():.3g})."
+            f"({random.mean() / before - 1:+z.0%}; from {random.min():.3g} to {random.max():.3g})."
         )
     return Part(
         "Switching them off", text, {"ablation": table}, {"ablation_curve": (plot.ablation_curve, "ablation")}
@@ -100,7 +100,7 @@ def memories_part(model: Model, fact: Fact, neurons: pd.DataFrame, corpus: Corpu
     site = "FFN" if step["site"] == "ffn" else "attention"
     text = (
         f"Read through the model's head, the answer gains most from the {site} of layer {step['layer']} "
-        f"({step['gain']:+.1f} nats). Each card shows what fires a top neuron, and what its value promotes."
+        f"({step['gain']:+z.1f} nats). Each card shows what fires a top neuron, and what its value promotes."
     )
     cards = neuron_cards(model, neurons.head(SHOWN), fact, corpus=corpus)
     tables = {"lens": lens, "triggers": cards.triggers, "values": cards.values}

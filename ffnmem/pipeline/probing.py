@@ -16,7 +16,7 @@ from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact
 from ffnmem.interventions.score import score
 from ffnmem.model.model import Model
-from ffnmem.model.prompts import encode, encode_fact
+from ffnmem.model.prompts import check_subject, first_prompt
 from ffnmem.pipeline import manifest, parts
 from ffnmem.pipeline.parts import Part
 from ffnmem.pipeline.reporting import Section, template
@@ -89,11 +89,10 @@ def probe(model: Model, fact: Fact, *, corpus: Corpus | None = None, seed: int =
     """
     if not isinstance(fact, Fact):
         raise ValueError(f"probe takes one Fact, not a {type(fact).__name__}. For many facts, use study.")
-    prompt = (encode_fact(model, fact) or encode(model, fact))[0]
+    prompt = first_prompt(model, fact)
     if fact.subject is not None:
-        ids = {prompt.ids[position] for position in prompt.positions("subject")}
-        if ids == {model.vocabulary.tokenizer.unk_token_id}:
-            raise ValueError(f"The subject {fact.subject!r} is not in {model.name}'s vocabulary.")
+        prompt.positions("subject")
+        check_subject(model, prompt)
     if not score(model, prompt.alone)["prob"].iloc[0]:
         raise ValueError(
             f"{model.name} gives {fact.answer[:40]!r} no probability at all. Is that the answer?"

@@ -65,6 +65,15 @@ def check_readme(folder: Path) -> None:
         raise ValueError(f"A report would replace {readme}, which ffnmem didn't write. Use another folder.")
 
 
+def check_own(folder: Path) -> None:
+    """Refuse a folder that no run has used, if it holds what a run would write over."""
+    check_readme(folder)
+    if not any((folder / name).exists() for name in ("manifest.json", "chunks", "README.md")):
+        for name in ("report.html", "tables", "summaries", "figures", "blocks"):
+            if (path := folder / name).is_file() or any(path.glob("*")):
+                raise ValueError(f"A run would write over {path}, which no run made. Use another folder.")
+
+
 def block_path(folder: Path, name: str) -> Path:
     store.check_name(name)
     return folder / "blocks" / f"{name}.html"

@@ -9,9 +9,9 @@ from typing import Any, Self
 import ffnmem
 from ffnmem.errors import check_count
 from ffnmem.pipeline import chunks, manifest, store, tables
-from ffnmem.pipeline.digest import digest
+from ffnmem.pipeline.digest import code_digest, digest
 from ffnmem.pipeline.job import make_job
-from ffnmem.pipeline.reporting import Section, block_path, check_readme, paragraphs, write_pages
+from ffnmem.pipeline.reporting import Section, block_path, check_own, paragraphs, write_pages
 
 
 class Run:
@@ -26,27 +26,23 @@ class Run:
     ) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self._executor = _executor(workers, scheduler)
-        check_readme(self.folder)
+        check_own(self.folder)
         with manifest.editing(self.folder):
             pass  # A folder that can't be used is refused before any work is done.
 
-    def table(
-        self, name: str, verb: Callable[..., Any], model: Any, facts: Any, *more: Any, **options: Any
-    ) -> Any:
-        """Return `verb(model, facts, *more, **options)`, computed in saved chunks, and save it as `name`.
+    def table(self, name: str, verb: Callable[..., Any], model: Any, *inputs: Any, **options: Any) -> Any:
+        """Return `verb(model, *inputs, **options)`, computed in saved chunks, and save it as `name`.
 
-        Chunks are reused only while the verb, the weights, the input, the options and ffnmem's version are
+        Chunks are reused only while the verb, the weights, the input, the options and ffnmem's code are
         the same. `ffnmem.splitting` says how a verb is split.
         """
         store.check_name(name)
         if not hasattr(model, "fingerprint"):
             raise ValueError(f"Expected a model from load_model, not {type(model).__name__}.")
-        job = make_job(verb, model, (facts, *more), options)
+        job = make_job(verb, model, inputs, options)
         about, arguments = manifest.describe_model(model), job.identity()
         data_hash = digest(arguments.pop(job.over))
-        key = digest(
-            [ffnmem.__version__, job.verb, about["fingerprint"], about["dtype"], data_hash, arguments]
-        )
+        key = digest([code_digest(), job.verb, about["fingerprint"], about["dtype"], data_hash, arguments])
         folder = self.folder / "chunks" / key
         with store.locked(folder):
             finished = chunks.complete(job, model, folder, self._executor, name)
@@ -71,6 +67,8 @@ class Run:
 
         A `summary` is a small table, fit to publish: it goes to `summaries/`, and the README prints it.
         """
+        if not tables.tables_of(name, table):
+            raise ValueError(f"{name!r} holds no table. Save numbers as pandas.Series({{name: number}}).")
         provenance = {} if model is None else {"model": manifest.describe_model(model)}
         tables.publish(
             self.folder, name, table, provenance | {"options": _described(options)}, summary=summary
@@ -97,6 +95,8 @@ class Run:
 
     def html(self, name: str, block: Any) -> None:
         """Add HTML, or an object with `_repr_html_`, to the page. Its texts must be escaped already."""
+        if not isinstance(block, str) and not hasattr(block, "_repr_html_"):
+            raise ValueError(f"Expected HTML, or an object that a notebook shows, not {block!r:.80}.")
         content = (block if isinstance(block, str) else block._repr_html_()).encode()
         with manifest.editing(self.folder) as listed:
             store.write(block_path(self.folder, name), content)
@@ -128,7 +128,11 @@ class Run:
             if findings is not None:
                 listed["report"]["findings"] = paragraphs(findings)
             if sections is not None:
-                listed["report"]["sections"] = [asdict(section) for section in sections]
+                listed["report"]["sections"] = [_described_section(section) for section in sections]
+            if any("table" in entry for entry in listed["figures"].values()):
+                from ffnmem.pipeline import figures
+
+                figures.refresh(self.folder, listed)
             listed["environment"] = listed["environment"] or manifest.environment()
             return write_pages(self.folder, listed)
 
@@ -144,6 +148,12 @@ class Run:
 
 def _described(options: dict[str, Any]) -> dict[str, Any]:
     return {name: manifest.describe(value, name) for name, value in options.items()}
+
+
+def _described_section(section: Section) -> dict[str, Any]:
+    if not isinstance(section, Section):
+        raise ValueError(f"Expected Section(title, text, show), not {section!r:.80}.")
+    return asdict(section)
 
 
 def _executor(workers: int | None, scheduler: str | None) -> chunks.Executor:

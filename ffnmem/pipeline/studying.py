@@ -12,7 +12,7 @@ from ffnmem.evidence.verifying import unseen_wordings, verify
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.interventions.tracing.states import trace
 from ffnmem.model.model import Model
-from ffnmem.model.prompts import encode, encode_fact
+from ffnmem.model.prompts import check_subject, encode_fact, first_prompt
 from ffnmem.pipeline.reporting import Section
 from ffnmem.pipeline.run import Run
 from ffnmem.splitting import seed_for
@@ -53,6 +53,11 @@ def study(
             0, Section("Are the facts stored in their neurons?", verdict.sentences[3:], "verdict")
         )
         sections += _traced(model, known, run, seed)
+        if lacking := sum(not first_prompt(model, fact).subject for fact in known):
+            findings.append(
+                f"{lacking:,} of those tested have no subject, or one that their prompt doesn't name, so "
+                "they are neither traced nor patched."
+            )
     run.report(f"Facts in {model.name}", findings, sections)
     return findings
 
@@ -62,7 +67,8 @@ def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
     usable, reasons = [], []
     for fact in facts:
         try:
-            unseen_wordings(model, encode_fact(model, fact) or encode(model, fact))
+            check_subject(model, first_prompt(model, fact))
+            unseen_wordings(model, encode_fact(model, fact))
             usable.append(fact)
         except ValueError as error:
             reasons.append(str(error))
@@ -76,7 +82,7 @@ def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
 
 
 def _traced(model: Model, facts: list[Fact], run: Run, seed: int) -> list[Section]:
-    prompts = [prompt for fact in facts if (prompt := encode_fact(model, fact)[0]).subject]
+    prompts = [prompt for fact in facts if (prompt := first_prompt(model, fact)).subject]
     drawn = np.sort(np.argsort([seed_for(seed, prompt.fact.id) for prompt in prompts])[:MOST_TRACED])
     if not len(drawn):
         return []

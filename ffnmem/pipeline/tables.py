@@ -25,14 +25,21 @@ def tables_of(name: str, result: Any) -> dict[str, pd.DataFrame]:
 
 
 def _flat(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
-    """The outcome of a `groupby` or a pivot as plain columns."""
+    """The outcome of a `groupby` or a pivot as plain columns.
+
+    An index of numbers may hold years, so it goes only if it counts the rows, or a verb's keys are there.
+    """
+    table = pd.DataFrame(table)
     numbered = not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
-    table = pd.DataFrame(table).reset_index(drop=numbered)
+    keyed = table.index.equals(pd.RangeIndex(len(table))) or "fact" in table or "layer" in table
+    twins = {name: f"{name} (value)" for name in table.index.names if name}
+    table = table.rename(columns=twins).reset_index(drop=numbered and keyed)
     table.columns = [
         " ".join(map(str, label)).strip() if isinstance(label, tuple) else str(label)
         for label in table.columns
     ]
-    return table
+    ranges = [name for name, column in table.items() if isinstance(next(iter(column), None), pd.Interval)]
+    return table.astype(dict.fromkeys(ranges, "str"))
 
 
 def table_path(folder: Path, name: str, *, summary: bool) -> Path:
@@ -65,6 +72,11 @@ def load(folder: Path, listed: manifest.Manifest, name: str) -> pd.DataFrame:
             path = table_path(folder, name, summary=result["summary"])
             return store.from_parquet(read_checked(path, result["tables"][name]["hash"]))
     raise ValueError(f"The run has no table named {name!r}.")
+
+
+def hash_of(listed: manifest.Manifest, name: str | None) -> str | None:
+    entries = (result["tables"][name] for result in listed["results"].values() if name in result["tables"])
+    return next((entry["hash"] for entry in entries), None)
 
 
 def read_checked(path: Path, expected: str) -> bytes:

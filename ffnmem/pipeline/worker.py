@@ -11,6 +11,7 @@ from typing import Any, Self
 from distributed import WorkerPlugin, get_worker
 
 import ffnmem
+from ffnmem.pipeline.digest import code_digest
 from ffnmem.pipeline.job import Outcome
 
 _models: dict[str, Any] = {}
@@ -24,20 +25,20 @@ class ModelMissing(ValueError):
 
 @dataclass(frozen=True)
 class Order:
-    """A pickled job, and the model and version that it must be computed with."""
+    """A pickled job, and the model and code that it must be computed with."""
 
     job: bytes
     name: str
     fingerprint: str
     recipe: dict[str, Any]
-    version: str
+    code: str
 
     @classmethod
     def of(cls, model: Any, job: bytes, *, on_cpu: bool) -> Self:
         recipe = model.recipe | {"dtype": str(model.dtype), "device": "cpu" if on_cpu else None}
         if not Path(recipe["source"] or "").is_dir():
             recipe["revision"] = model.revision
-        return cls(job, model.name, model.fingerprint(), recipe, ffnmem.__version__)
+        return cls(job, model.name, model.fingerprint(), recipe, code_digest())
 
 
 class Checkpoint(WorkerPlugin):
@@ -59,8 +60,8 @@ class Checkpoint(WorkerPlugin):
 
 
 def compute(order: Order, piece: bytes) -> Outcome:
-    if order.version != ffnmem.__version__:
-        raise ValueError(f"A worker has ffnmem {ffnmem.__version__}, and this process {order.version}.")
+    if order.code != code_digest():
+        raise ValueError("A worker has another ffnmem. Install the same commit on every machine.")
     with _turn:
         if order.fingerprint not in _models:
             _models.clear()

@@ -4,14 +4,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ffnmem.plot.tables import first_prompt, require
+from ffnmem.errors import check_count
+from ffnmem.plot.tables import first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
 
 
 @themed
 def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Layer × token sums of the first prompt's scores, from `attribute(..., at="all", by_position=True)`."""
-    require(table, 'attribute(..., at="all", by_position=True)', "position", "score")
+    table = rows_of(table, 'attribute(..., at="all", by_position=True)', "position", "score")
     rows = first_prompt(table)
     grid = rows.pivot_table(index=["position", "token"], columns="layer", values="score", aggfunc="sum")
     grid = grid.reindex(columns=range(rows["layer"].max() + 1)).fillna(0)
@@ -27,21 +28,22 @@ def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 @themed
 def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None) -> Axes:
-    """The first prompt's best neurons, from `attribute`."""
-    require(table, "attribute", "prompt", "layer", "neuron", "score")
+    """The first prompt's best neurons, from `attribute` or `locate`."""
+    table = rows_of(table, "attribute or locate", "layer", "neuron", "score")
+    check_count("count", count)
     rows = first_prompt(table).nlargest(count, "score")
     ax = axes(ax, size=(4.8, 1.2 + 0.19 * len(rows)))
     ax.barh(range(len(rows)), rows["score"], color=BLUE)
     ax.set_yticks(range(len(rows)), [f"{row.layer}·{row.neuron}" for row in rows.itertuples()])
     ax.set_ylim(len(rows) - 0.4, -0.6)
-    ax.set(xlabel="Score", ylabel="Layer·neuron", title=f"Top neurons for {rows['prompt'].iloc[0][:40]}")
+    ax.set(xlabel="Score", ylabel="Layer·neuron", title=titled("Top neurons for", rows))
     return ax
 
 
 @themed
 def ablation_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The first prompt's probability as more neurons are zeroed, from `against_chance`."""
-    require(table, "against_chance", "change", "choice", "k")
+    table = rows_of(table, "against_chance", "change", "choice", "k")
     rows = first_prompt(table)
     rows = rows[rows["change"] == "zeroed"]
     top = rows[rows["choice"] == "top"]
@@ -57,7 +59,7 @@ def ablation_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set_xticks(top["k"], [str(k) for k in top["k"]])
     ax.minorticks_off()
     ax.set_ylim(bottom=0)
-    title = f"Zeroing the neurons of {rows['prompt'].iloc[0][:40]}"
+    title = titled("Zeroing the neurons of", rows)
     ax.set(xlabel="Neurons zeroed", ylabel="Probability of the answer", title=title)
     ax.legend()
     return ax

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ffnmem.errors import check_choice, check_count
-from ffnmem.plot.tables import require
+from ffnmem.errors import as_list, check_choice, check_count
+from ffnmem.plot.tables import rows_of
 from ffnmem.plot.theme import BLUE, GREEN, GREY, ORANGE, PALETTE, axes, themed
 
 _KINDS = {
@@ -30,7 +30,7 @@ _MEASURES = {
 @themed
 def edit_answers(table: pd.DataFrame, *, count: int = 30, ax: Axes | None = None) -> Axes:
     """The wanted answer's probability and the top answer, for the first `count` evaluated `prompts`."""
-    require(table, "an evaluation's prompts", "kind", "prob_before", "prob_after")
+    table = rows_of(table, "an evaluation's prompts", "kind", "prob_before", "prob_after")
     check_count("count", count)
     rows = table.head(count).reset_index(drop=True)
     ax = axes(ax, size=(7.6, 1.4 + 0.26 * len(rows)))
@@ -64,7 +64,7 @@ def edit_scores(
     table: pd.DataFrame,
     *,
     by: str | None = None,
-    measures: Sequence[str] = ("score", "efficacy", "paraphrase", "neighborhood"),
+    measures: str | Sequence[str] = ("score", "efficacy", "paraphrase", "neighborhood"),
     title: str = "Edits' scores, with 95% intervals",
     ax: Axes | None = None,
 ) -> Axes:
@@ -72,9 +72,14 @@ def edit_scores(
 
     If `by` holds numbers, each measure is a curve over them. Otherwise each of its values has its own bars.
     """
-    require(table, "an evaluation's summary", "measure", "after", "low", "high", *([by] if by else []))
+    table = rows_of(
+        table, "an evaluation's summary", "measure", "after", "low", "high", *([by] if by else [])
+    )
+    measures = as_list(measures)
     for measure in measures:
         check_choice("measure", measure, _MEASURES)
+    if table.duplicated(["measure", *([by] if by else [])]).any():
+        raise ValueError("The table stacks several summaries. Give by=, the column that tells them apart.")
     ax = axes(ax, size=(7.2, 3.8))
     labels = table[by] if by else pd.Series("After the edit", table.index)
     if pd.api.types.is_numeric_dtype(labels):

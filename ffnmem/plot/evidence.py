@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ffnmem.evidence.sentences import NAMES
+from ffnmem.plot.tables import rows_of
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
 
 _CHOICES = {
@@ -19,8 +20,7 @@ _CHOICES = {
 @themed
 def verdict(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each test's change of probability, from `Verdict.summary`. Lines are 95% intervals over facts."""
-    if not isinstance(table, pd.DataFrame) or not {"choice", "test", "change"} <= set(table.columns):
-        raise ValueError("This figure needs the summary of a verdict: verify(...).summary.")
+    table = rows_of(table, "verify(...).summary", "choice", "test", "change")
     tests = [test for test in NAMES if test in set(table["test"])]
     ax = axes(ax, size=(6.6, 1.5 + 0.42 * len(tests)))
     for place, test in enumerate(tests):

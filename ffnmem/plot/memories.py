@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ffnmem.errors import check_choice, check_count
-from ffnmem.plot.tables import first_prompt, require
+from ffnmem.plot.tables import first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
 
 _SITES = {"attention": ("After attention", ORANGE, "s"), "ffn": ("After the FFN", BLUE, "o")}
@@ -22,6 +22,7 @@ _STAGES = {
     "contraction": "Contraction by the values",
     "sum": "Sum with the residual stream",
 }
+_WIDE = ("expansion", "gate", "activation")
 _SIGNIFICANT = 0.05
 
 
@@ -29,7 +30,7 @@ _SIGNIFICANT = 0.05
 def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = None) -> Axes:
     """The first prompt's `value`, "rank" or "prob", after each sub-layer, in that sub-layer's colour."""
     check_choice("value", value, ("rank", "prob"))
-    require(table, "logit_lens", "layer", "site", value)
+    table = rows_of(table, "logit_lens", "layer", "site", value)
     rows = first_prompt(table)
     x, y = (rows["layer"] + np.where(rows["site"] == "ffn", 0.25, -0.25)).to_numpy(), rows[value].to_numpy()
     ax = axes(ax)
@@ -45,55 +46,70 @@ def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = No
     else:
         ax.set_ylabel("Probability of the answer")
     ax.locator_params(axis="x", integer=True, nbins=14)
-    ax.set(xlabel="Layer", title=f"Logit lens for {rows['prompt'].iloc[0][:40]}")
+    ax.set(xlabel="Layer", title=titled("Logit lens for", rows))
     ax.grid(axis="y")
     ax.legend()
     return ax
 
 
 @themed
-def ffn_walk(table: pd.DataFrame, *, position: int | None = None) -> Figure:
+def ffn_walk(
+    table: pd.DataFrame, *, position: int | None = None, stage: str | None = None, ax: Axes | None = None
+) -> Axes | Figure:
     """One token's numbers at each stage, from `walk_ffn`. `position` defaults to the word's last token.
 
-    A panel's width is in proportion to its vector's length.
+    A panel's width is in proportion to its vector's length. Given `ax`, only `stage`, or else the
+    activations, is drawn.
     """
-    require(table, "walk_ffn", "stage", "word")
+    table = rows_of(table, "walk_ffn", "stage", "word")
     position = table["position"].max() if position is None else position
     rows = table[table["position"] == position]
     if rows.empty:
         raise ValueError(f"The table has no position {position}, only {sorted(set(table['position']))}.")
-    vectors = {stage: own["value"].to_numpy() for stage, own in rows.groupby("stage")}
-    shown = [stage for stage in _STAGES if stage in vectors]
-    widest = max(map(len, vectors.values()))
-    figure, panels = plt.subplots(len(shown), figsize=(8, 0.6 + 1.25 * len(shown)), sharex=True)
-    for number, (stage, ax) in enumerate(zip(shown, panels, strict=True), start=1):
-        values = vectors[stage]
-        wide = stage in ("expansion", "gate", "activation")
-        colours = np.where(values > 0, RED, GREY) if wide else BLUE
-        ax.vlines(np.arange(len(values)), 0, values, colors=colours, linewidth=max(0.5, 250 / widest))
-        ax.set(ylabel="Value", title=f"{number}. {_STAGES[stage]}: {_describe(stage, vectors)}")
-        ax.margins(x=0.01)
-        if stage == "activation":
-            ax.margins(y=0.15)
-            best = np.abs(values).argmax()
-            ax.annotate(
-                f" neuron {best}: {values[best]:.2f} ",
-                (best, values[best]),
-                va="center",
-                ha="left" if best < widest / 2 else "right",
-                fontsize=8,
-            )
-    panels[-1].set_xlabel("Dimension of the stream, or neuron")
+    vectors = {name: own["value"].to_numpy() for name, own in rows.groupby("stage")}
+    shown = [name for name in _STAGES if name in vectors]
+    if stage or ax:
+        check_choice("stage", stage or "activation", shown)
+        shown = [stage or "activation"]
+    if ax:
+        return _stage(ax, shown[0], vectors, "")
+    figure, panels = plt.subplots(
+        len(shown), figsize=(8, 0.6 + 1.25 * len(shown)), sharex=True, squeeze=False
+    )
+    for number, (name, panel) in enumerate(zip(shown, panels[:, 0], strict=True), start=1):
+        _stage(panel, name, vectors, f"{number}. ").label_outer()
     word, token = rows["word"].iloc[0], rows["token"].iloc[0].strip()
     part = "" if table["position"].nunique() == 1 else f", a token of “{word}”,"
     figure.suptitle(f"“{token}”{part} through the FFN of layer {rows['layer'].iloc[0]}")
     return figure
 
 
+def _stage(ax: Axes, stage: str, vectors: dict[Any, np.ndarray], number: str) -> Axes:
+    """A few dimensions of the stream dwarf the others, so they run off the axis, which says so."""
+    values, widest = vectors[stage], max(map(len, vectors.values()))
+    wide = stage in _WIDE
+    colours = np.where(values > 0, RED, GREY) if wide else BLUE
+    ax.vlines(np.arange(len(values)), 0, values, colors=colours, linewidth=max(0.5, 250 / widest))
+    title = f"{number}{_STAGES[stage]}: {_describe(stage, vectors)}"
+    ax.set(xlabel="Dimension of the stream, or neuron", ylabel="Value", title=title)
+    ax.margins(x=0.01, y=0.15)
+    best, limit = np.abs(values).argmax(), 2 * np.quantile(np.abs(values), 0.99)
+    if stage == "activation":
+        side = "left" if best < widest / 2 else "right"
+        ax.annotate(
+            f" neuron {best}: {values[best]:.2f} ", (best, values[best]), va="center", ha=side, size=8
+        )
+    elif not wide and (beyond := (np.abs(values) > limit).sum()) and limit:
+        ax.set_ylim(-limit, limit)
+        note = f"{beyond} off the axis, up to {values[best]:.3g} in dimension {best}"
+        ax.annotate(note, (1, 1), xycoords="axes fraction", ha="right", va="top", color=GREY, size=8)
+    return ax
+
+
 def _describe(stage: str, vectors: dict[Any, np.ndarray]) -> str:
     values = vectors[stage]
     size = f"{len(values):,} numbers"
-    if stage in ("expansion", "gate", "activation"):
+    if stage in _WIDE:
         return f"{size}, {(values > 0).sum():,} above zero ({(values > 0).mean():.1%})"
     stream = f" (the stream alone: {np.linalg.norm(vectors['stream']):.3g})" if stage == "sum" else ""
     return f"{size}, norm {np.linalg.norm(values):.3g}{stream}"
@@ -108,7 +124,7 @@ def contrast(
     ax: Axes | None = None,
 ) -> Axes:
     """The best neurons' mean activations in each group, from `contrast`. A star marks p < 0.05."""
-    require(table, "contrast", "mean_first", "mean_second", "p_value")
+    table = rows_of(table, "contrast", "mean_first", "mean_second", "p_value")
     check_count("count", count)
     rows = table.head(count)
     ax = axes(ax, size=(5.6, 1.4 + 0.19 * len(rows)))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ffnmem.errors import check_choice
 from ffnmem.evidence.roles import ROLES, mean_by_role
 from ffnmem.evidence.statistics import summarise
-from ffnmem.plot.tables import first_prompt, require
+from ffnmem.plot.tables import first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, DIVERGING, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, themed
 
 _SITES = {"residual": "Residual stream", "ffn": "FFN", "attention": "Attention"}
@@ -38,12 +38,10 @@ def trace_map(
     Each site has a panel and its own colour scale. Given `ax`, only `site`, or else the first, is drawn.
     """
     check_choice("value", value, _UNITS)
-    require(table, "trace", "site", "position", value)
+    table = rows_of(table, "trace", "site", "position", value)
     rows = first_prompt(table)
     tokens = rows.drop_duplicates("position").sort_values("position")
-    labels = [
-        repr(token)[1:-1] if token.isspace() else token.strip()[:24] for token in tokens["token"].astype(str)
-    ]
+    labels = [repr(token)[1:-1] if token.isspace() else token.strip()[:24] for token in tokens["token"]]
     labels = [
         f"{label} *" if "subject" in role else label
         for label, role in zip(labels, tokens["role"], strict=True)
@@ -62,10 +60,10 @@ def trace_map(
     next(iter(panels.values())).set_ylabel("Token (* subject)")
     first = rows.iloc[0]
     title = (
-        f"Restoring one state in {first['prompt'][:50]}  "
+        f"{titled('Restoring one state in', rows)}  "
         f"(probability {first['prob_clean']:.2g} clean, {first['prob_corrupted']:.2g} corrupted)"
     )
-    return ax or _titled(panels, title)
+    return ax or _figure_of(panels, title)
 
 
 @themed
@@ -73,7 +71,7 @@ def trace_roles(
     table: pd.DataFrame,
     *,
     site: str | None = None,
-    value: str = "effect",
+    value: str | None = None,
     title: str = "Mean effect of restoring one state",
     ax: Axes | None = None,
 ) -> Axes | Figure:
@@ -81,9 +79,12 @@ def trace_roles(
 
     Each site has a panel. Given `ax`, only `site`, or else the first, is drawn.
     """
-    check_choice("value", value, _UNITS)
-    require(table, "trace", "site", "role")
-    summary = table if "mean" in table else mean_by_role(table, value=value)
+    table = rows_of(table, "trace", "site", "role")
+    summary = table if "mean" in table else mean_by_role(table, value=value or "effect")
+    averaged = rows_of(summary, "mean_by_role", "value")["value"].iloc[0]
+    check_choice("value", averaged, _UNITS)
+    if value not in (None, averaged):
+        raise ValueError(f"The table holds means of {averaged!r}. Give mean_by_role value={value!r}.")
     panels = _panels(summary, site, ax, height=3.3)
     for name, panel in panels.items():
         for role, label, colour in zip(ROLES, _ROLE_NAMES, _ROLE_COLOURS, strict=True):
@@ -91,13 +92,13 @@ def trace_roles(
             if rows["mean"].any():
                 _band(panel, rows, label, colour)
     first = next(iter(panels.values()))
-    first.set_ylabel(_UNITS[value])
+    first.set_ylabel(_UNITS[averaged])
     if ax:
         ax.legend()
         return ax
     columns = 1 + len(panels)
     first.figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
-    return _titled(panels, f"{title} ({summary['n'].max()} facts, 95% intervals)")
+    return _figure_of(panels, f"{title} ({summary['n'].max()} facts, 95% intervals)")
 
 
 @themed
@@ -108,7 +109,7 @@ def knockout_curve(
     ax: Axes | None = None,
 ) -> Axes:
     """What is left of the answer's probability and of the neurons' firing, from `knock_out`."""
-    require(table, "knock_out without layers=", "layer", "first_layer")
+    table = rows_of(table, "knock_out without layers=", "layer", "first_layer")
     ax = axes(ax, size=(5.6, 3.6))
     # Dividing by each fact's own probability would let the least likely facts swamp the mean.
     scale = table.groupby("fact")["prob_before"].mean().mean()
@@ -127,7 +128,7 @@ def knockout_curve(
 @themed
 def graft_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The answers' gain from each layer's weights, from one or more tables of `graft(..., by_layer=True)`."""
-    require(table, "graft with by_layer=True", "layer", "parts")
+    table = rows_of(table, "graft with by_layer=True", "layer", "parts")
     ax = axes(ax, size=(5.6, 3.6))
     gains = table.assign(gain=table["logprob_after"] - table["logprob_before"])
     ax.axhline(0, color="black", linestyle=":", linewidth=1)
@@ -157,7 +158,7 @@ def _panels(table: pd.DataFrame, site: str | None, ax: Axes | None, *, height: f
     return panels
 
 
-def _titled(panels: dict[str, Axes], title: str) -> Figure:
+def _figure_of(panels: dict[str, Axes], title: str) -> Figure:
     figure = next(iter(panels.values())).get_figure(root=True)
     assert figure is not None
     figure.suptitle(title)

@@ -33,6 +33,14 @@ def test_a_real_model_knows_more_than_its_top_answers(real):
     assert not table.known.iloc[-1]
 
 
+def test_facts_without_a_relation_share_one_by_their_wording(real):
+    model = real("google-bert/bert-base-chinese")
+    facts = ffnmem.load_facts("bundled", language="zh", relations=["capital"])[:16]
+    typed = [Fact(fact.prompts[0], fact.answer, subject=fact.subject) for fact in facts]
+    labelled = ffnmem.knows(model, [replace(fact, relation="capital") for fact in typed])
+    assert list(ffnmem.knows(model, typed).known) == list(labelled.known) != list(labelled.correct)
+
+
 def test_an_answer_inside_its_subject_is_copyable(tiny):
     facts = [
         Fact("[X] lies in", "Mexico", subject="Mexico City"),

@@ -131,8 +131,9 @@ def test_opposite_effects_do_not_cancel():
 
 
 def test_chunks_change_nothing(made, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "SECONDS", 0.0)
-    monkeypatch.setattr(chunks, "LONGEST_SECONDS", 0.0)
+    monkeypatch.setattr(chunks.Pace, "record", lambda *_: None)
+    for verb in (ffnmem.locate, ffnmem.verify):
+        monkeypatch.setattr(verb, "splitting", replace(verb.splitting, fewest=2))
     model, facts, run = made("planted"), planted.FACTS[:6], ffnmem.Run(tmp_path)
     for method in ("specific", "knowledge_neurons"):
         chunked = run.table(method, ffnmem.locate, model, facts, method=method, k=3)

@@ -191,7 +191,7 @@ def test_swap_takes_facts_and_mappings_and_passes_over_the_same_subject(farm):
 @pytest.mark.parametrize("swap", [None, "沙特阿拉伯"])
 def test_traced_neurons_equal_plain_passes(tiny, oracle, architecture, swap):
     model, plain = tiny(architecture), oracle(architecture)
-    table = ffnmem.trace_neurons(model, CHINESE, [(0, 3), (1, 7), (1, 8)], samples=1, swap=swap, top_k=1)
+    table = ffnmem.trace_neurons(model, CHINESE, [(0, 3), (1, 7), (1, 8)], samples=1, swap=swap)
     clean, (corrupted,) = runs(model, CHINESE, swap=swap)
     noise, place = noise_hooks(corrupted), corrupted.subject[-1]
     states, hidden = (

@@ -126,7 +126,7 @@ def test_cuts_stay_with_their_own_variant_in_a_shared_row(tiny):
 def test_an_objective_replaces_the_answer(tiny, oracle):
     model = tiny("gpt2")
     prompt = encode(model, FACTS[3])[0]
-    reads = every_layer(model, prompt.answer)
+    reads = every_layer(model, prompt.answer, "neurons")
     own, plain = run(
         model, [Variant(prompt, reads=reads, objective=o) for o in (lambda x: x[0, 7], None)], gradient=True
     )
@@ -173,7 +173,7 @@ def test_nothing_outlives_an_interrupted_call(tiny, fault):
 def test_gradients_work_inside_inference_mode(tiny):
     model = tiny("llama")
     prompt = encode(model, FACTS[0])[0]
-    variants = [Variant(prompt, reads=every_layer(model, prompt.answer))]
+    variants = [Variant(prompt, reads=every_layer(model, prompt.answer, "neurons"))]
     with torch.inference_mode():
         inside = run(model, variants, gradient=True)[0]
     torch.testing.assert_close(inside.gradients, run(model, variants, gradient=True)[0].gradients)

@@ -2,6 +2,7 @@ import errno
 import getpass
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pandas.testing import assert_frame_equal
 import ffnmem
 from ffnmem import Fact, Run, splits
 from ffnmem.errors import NothingToRun
+from ffnmem.pipeline.digest import code_digest
 from tests.pipeline.stand_ins import FACTS, StandIn, draw
 
 DIRECT = draw(StandIn(), FACTS)
@@ -96,10 +98,25 @@ def test_a_change_reuses_nothing_and_destroys_nothing(tmp_path, change, caplog):
     assert computed(tmp_path, seed=0) == 0
 
 
-def test_a_new_version_reuses_nothing(tmp_path, monkeypatch):
-    computed(tmp_path)
-    monkeypatch.setattr(ffnmem, "__version__", "99")
-    assert computed(tmp_path) == len(FACTS)
+@pytest.mark.parametrize(
+    ("changed", "again"),
+    [("model/engine.py", len(FACTS)), ("facts/data/names.csv", len(FACTS)), ("plot/theme.py", 0)],
+)
+def test_chunks_belong_to_the_code_that_computed_them(tmp_path, monkeypatch, changed, again):
+    computed(tmp_path / "run")
+    package = shutil.copytree(Path(ffnmem.__file__).parent, tmp_path / "ffnmem")
+    (package / changed).write_text("# another commit")
+    monkeypatch.setattr("ffnmem.pipeline.digest.__file__", str(package / "pipeline/digest.py"))
+    monkeypatch.setattr("ffnmem.pipeline.run.code_digest", code_digest.__wrapped__)
+    assert computed(tmp_path / "run") == again
+
+
+def test_a_verb_that_shares_work_gets_enough_facts_at_a_time(tmp_path):
+    @ffnmem.splits(fewest=5)
+    def sizes(model, facts):
+        return draw(model, facts).assign(size=len(facts))
+
+    assert Run(tmp_path).table("t", sizes, StandIn(), FACTS)["size"].iloc[0] == 5
 
 
 def test_options_and_closures_count_by_content(tmp_path):

@@ -9,7 +9,7 @@ from numbers import Real
 import numpy as np
 import torch
 
-from ffnmem.errors import as_list, check_count
+from ffnmem.errors import as_list, check_count, check_repeats
 from ffnmem.facts.fact import Fact
 from ffnmem.model.embeddings import word_embeddings
 from ffnmem.model.model import Model
@@ -25,7 +25,7 @@ def corruption(
     model: Model, prompts: Sequence[Prompt], *, samples: int, noise: float, swap: Swap | None, seed: int
 ) -> Corrupt:
     """The function that gives a prompt's corrupted copies. Every prompt is checked before any is run."""
-    check_count("samples", samples)
+    check_repeats("samples", samples)
     check_count("seed", seed, minimum=0)
     if not isinstance(noise, Real) or not 0 < noise < math.inf:
         raise ValueError(f"noise must be a positive number of standard deviations, not {noise!r}.")

@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Int
 from numpy import ndarray
 
-from ffnmem.errors import check_count
+from ffnmem.errors import check_count, check_result
 from ffnmem.facts.fact import Facts
 from ffnmem.interventions.tracing.corruption import Corrupt, Swap, corruption
 from ffnmem.interventions.tracing.pairs import Pair, effects, paired
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons, pairs_by_fact
 from ffnmem.model.prompts import At, Prompt, encode
-from ffnmem.model.tables import check_rows, prompt_table
+from ffnmem.model.tables import prompt_table
 from ffnmem.model.variants import Change, Variant
 from ffnmem.progress import progress
 
@@ -36,9 +36,8 @@ def trace_neurons(
 ) -> pd.DataFrame:
     """Corrupt the subject as `trace` does, and restore one neuron's clean activation `at` some positions.
 
-    Every `effect` is measured exactly, and each prompt's rows come largest first. All of the given `neurons`
-    are returned. Without any, a gradient screens 3 × `top_k` candidates, and the best `top_k` are returned;
-    `top_k=None` measures every neuron.
+    Each prompt gets the `top_k` largest effects, measured exactly, or with `top_k=None` all of them. The
+    candidates are `neurons`, or else the 3 × `top_k` that a gradient puts first.
     """
     if top_k is not None:
         check_count("top_k", top_k)
@@ -48,16 +47,14 @@ def trace_neurons(
     given = None if neurons is None else pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
     if given is None:
         every = model.n_layers * model.n_neurons
-        check_rows(len(prompts) * min(top_k or every, every))
+        check_result(len(prompts) * min(top_k or every, every))
 
     tables = []
     with progress("Tracing neurons", len(prompts)) as advance:
         for prompt, own in positions.items():
             units = given[prompt.fact.id] if given else _screen(model, prompt, own, corrupt, top_k)
             table = _measure(model, prompt, own, corrupt, units)
-            tables.append(
-                table.sort_values("effect", ascending=False, kind="stable")[: None if given else top_k]
-            )
+            tables.append(table.sort_values("effect", ascending=False, kind="stable")[:top_k])
             advance(1)
     return pd.concat(tables, ignore_index=True)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from numpy import ndarray
 from torch import Tensor
@@ -15,10 +15,8 @@ from ffnmem.model.engine import Batch, batches
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import every_layer
+from ffnmem.model.reading import States, by_site, every_layer
 from ffnmem.model.variants import Variant
-
-States = dict[Site, Float[Tensor, "layer position unit"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,15 +95,9 @@ def _corrupted(
 
 
 def _record(batch: Batch[Prompt], sites: Sequence[Site], gradient: bool) -> list[Recording]:
-    def by_site(tensors: list[Tensor]) -> States:
-        depth = batch.model.n_layers
-        return {site: torch.stack(tensors[n * depth : (n + 1) * depth]) for n, site in enumerate(sites)}
-
-    variants = [
-        Variant(p, reads=[read for site in sites for read in every_layer(batch.model, range(len(p)), site)])
-        for p in batch.prompts
-    ]
+    gather = partial(by_site, batch.model, sites)
+    variants = [Variant(p, reads=every_layer(batch.model, range(len(p)), *sites)) for p in batch.prompts]
     return [
-        Recording(prompt, run.logprob, by_site(run.values), by_site(run.gradients) if gradient else {})
+        Recording(prompt, run.logprob, gather(run.values), gather(run.gradients) if gradient else {})
         for prompt, run in zip(batch.prompts, batch.run(variants, gradient=gradient), strict=True)
     ]

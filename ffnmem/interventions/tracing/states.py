@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ffnmem.errors import check_choice
+from ffnmem.errors import check_choice, check_result
 from ffnmem.facts.fact import Facts
 from ffnmem.interventions.choices import chosen
 from ffnmem.interventions.tracing.cells import cells, label, roles
@@ -17,7 +17,7 @@ from ffnmem.interventions.windows import windows
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import At, Prompt, encode
-from ffnmem.model.tables import check_rows, prompt_table
+from ffnmem.model.tables import prompt_table
 from ffnmem.progress import progress
 
 SITES: tuple[Site, ...] = ("residual", "ffn", "attention")
@@ -62,7 +62,7 @@ def trace(
     spans = windows(model.n_layers, window)
     prompts = encode(model, facts)
     corrupt = corruption(model, prompts, samples=samples, noise=noise, swap=swap, seed=seed)
-    check_rows(len(sites) * model.n_layers * sum(len(prompt.positions(at)) for prompt in prompts))
+    check_result(len(sites) * model.n_layers * sum(len(prompt.positions(at)) for prompt in prompts))
     grid = {}
     for prompt in prompts:
         named = roles(prompt, masked=model.masked)

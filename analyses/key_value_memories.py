@@ -72,7 +72,7 @@ def predictions(model: Model, corpus: list[str], tops: np.ndarray) -> pd.DataFra
     for layer in range(model.n_layers):
         activations = torch.cat([outcome.values[layer] for outcome in outcomes])
         outputs = torch.cat([outcome.values[model.n_layers + layer] for outcome in outcomes])
-        top = torch.cat([logits.argmax(1) for logits in readout.logits(layer, outputs)]).cpu().numpy()
+        top = torch.cat([logits.argmax(1) for logits in readout.logits([(layer, outputs)])]).cpu().numpy()
         agrees, fires = tops[layer] == top[:, None], (activations > 0).cpu().numpy()
         strongest = (activations * model.values(layer).norm(dim=1)).argmax(1).cpu().numpy()
         columns = {

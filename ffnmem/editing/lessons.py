@@ -20,7 +20,7 @@ Rewrites = Rewrite | Iterable[Rewrite]
 
 _PREFIX_TOKENS = (5, 10)
 # What would read as a prompt's mark, or is only part of a character.
-_NOT_PROSE = re.compile(r"[\[\]{}<>\ufffd\s]+")
+_NOT_PROSE = re.compile(r"[\[\]{}<>_［］【】｛｝＿\ufffd\s]+")
 
 
 @dataclass(frozen=True, eq=False)

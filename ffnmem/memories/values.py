@@ -54,15 +54,14 @@ def project_values(
 
     shape = len(pairs), len(directions), top_k
     logits, ids = np.zeros(shape), np.zeros(shape, dtype=np.int64)
+    rows, layers = np.argsort(pairs[:, 0], kind="stable"), np.unique(pairs[:, 0]).tolist()
     with progress("Reading values", len(pairs)) as advance:
-        for layer in np.unique(pairs[:, 0]).tolist():
-            rows = np.flatnonzero(pairs[:, 0] == layer)
-            for block in readout.logits(layer, model.values(layer)[pairs[rows, 1]]):
-                own, rows = rows[: len(block)], rows[len(block) :]
-                for place, name in enumerate(directions):
-                    found = block.topk(top_k, largest=name == "promoted")
-                    logits[own, place], ids[own, place] = found.values.cpu(), found.indices.cpu()
-                advance(len(own))
+        for block in readout.logits((n, model.values(n)[pairs[pairs[:, 0] == n, 1]]) for n in layers):
+            own, rows = rows[: len(block)], rows[len(block) :]
+            for place, name in enumerate(directions):
+                found = block.topk(top_k, largest=name == "promoted")
+                logits[own, place], ids[own, place] = found.values.cpu(), found.indices.cpu()
+            advance(len(own))
 
     distinct, index = np.unique(ids.ravel(), return_inverse=True)
     labels = pd.array([model.vocabulary.text([token]) for token in distinct.tolist()], dtype="str")

@@ -1,6 +1,6 @@
 """The vocabulary head, applied to states and directions that never passed through the later blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 import torch
@@ -70,13 +70,21 @@ class Readout:
         self._jacobian = self._mean_jacobian(contexts) if model.masked else None
 
     def logits(
-        self, layer: int, vectors: Float[Tensor, "vector model"]
+        self, by_layer: Iterable[tuple[int, Float[Tensor, "vector model"]]]
     ) -> Iterator[Float[Tensor, "some vocabulary"]]:
-        """The readings of consecutive blocks of vectors."""
-        for block in vectors.split(max(_FEWEST_VECTORS, _LOGITS_AT_A_TIME // len(self._weight))):
+        """The readings of consecutive blocks of vectors. Layers with few vectors share a block."""
+        size = max(_FEWEST_VECTORS, _LOGITS_AT_A_TIME // len(self._weight))
+        waiting = self._weight[:0]
+        for layer, vectors in by_layer:
             with self.model.network.running():
-                logits = linear(self._features(layer, block), self._weight).float()
-            yield logits.sub_(logits.mean(1, keepdim=True))
+                *full, waiting = torch.cat([waiting, self._features(layer, vectors)]).split(size)
+            yield from map(self._centred, full)
+        if len(waiting):
+            yield self._centred(waiting)
+
+    def _centred(self, features: Float[Tensor, "vector feature"]) -> Float[Tensor, "vector vocabulary"]:
+        logits = linear(features, self._weight).float()
+        return logits.sub_(logits.mean(1, keepdim=True))
 
     def _features(
         self, layer: int, vectors: Float[Tensor, "vector model"]

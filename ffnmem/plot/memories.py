@@ -88,7 +88,7 @@ def _stage(ax: Axes, stage: str, vectors: dict[Any, np.ndarray], number: str) ->
     """A few dimensions of the stream dwarf the others, so they run off the axis, which says so."""
     values, widest = vectors[stage], max(map(len, vectors.values()))
     wide = stage in _WIDE
-    colours = np.where(values > 0, RED, GREY) if wide else BLUE
+    colours = np.where(values > 0, RED, GREY).tolist() if wide else BLUE
     ax.vlines(np.arange(len(values)), 0, values, colors=colours, linewidth=max(0.5, 250 / widest))
     title = f"{number}{_STAGES[stage]}: {_describe(stage, vectors)}"
     ax.set(xlabel="Dimension of the stream, or neuron", ylabel="Value", title=title)

@@ -94,3 +94,13 @@ def test_an_empty_subset_gives_no_rows(method, tiny):
 def test_mistakes_are_named(options, message, tiny):
     with pytest.raises(ValueError, match=message):
         ffnmem.attribute(tiny("gpt2"), Fact("The capital of France is", "Paris"), **options)
+
+
+def test_a_request_past_a_limit_is_refused_before_any_text_is_read(tiny, monkeypatch):
+    monkeypatch.setattr("ffnmem.attribution.ranking.encode", None)
+    monkeypatch.setattr("ffnmem.errors.MOST_ROWS", 100)
+    fact = ffnmem.Fact("It is", "Paris")
+    with pytest.raises(ValueError, match="Lower top_k"):
+        ffnmem.attribute(tiny("gpt2"), fact, top_k=None)
+    with pytest.raises(ValueError, match="the limit is 100,000"):
+        ffnmem.attribute(tiny("gpt2"), fact, method="integrated_gradients", steps=10**8)

@@ -219,3 +219,39 @@ def test_a_damaged_file_gives_facts_or_a_message_that_names_it(load, name, share
         assert load(content[:at] + patch + content[at + cut :], name)
     except ValueError as error:
         assert name in str(error)
+
+
+def test_a_cell_merged_downward_counts_in_each_row(tmp_path):
+    rows = [["My facts"], ["提示", "答案", "关系"], ["a", "x", "首都"], ["b"], ["c", "y"], ["d", "z"]]
+    book = openpyxl.load_workbook(io.BytesIO(workbook(rows)))
+    for cells in ("A1:C1", "B3:B4", "C3:C5"):
+        book.worksheets[1].merge_cells(cells)
+    book.save(tmp_path / "merged.xlsx")
+    found = [(fact.answer, fact.relation) for fact in load_facts(tmp_path / "merged.xlsx")]
+    assert found == [("x", "首都"), ("x", "首都"), ("y", "首都"), ("z", None)]
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "shown"), [(0.125, "0%", "13%"), (2.5, "0", "3"), (3.1, "0.00_ ", "3.10")]
+)
+def test_excel_numbers_are_rounded_as_excel_does(load, value, form, shown):
+    assert load(workbook([["prompt", "answer"], ["a", (value, form)]]), "n.xlsx")[0].answer == shown
+
+
+def test_what_is_left_out_or_unusable_is_named(load, tmp_path, caplog):
+    load(workbook([["prompt", "answer"], ["a", "b"]], [["prompt", "anwser"], ["c", "d"]]), "two.xlsx")
+    assert "no header of prompt and answer: 'Sheet2'" in caplog.text
+    (tmp_path / "old.xls").touch()
+    load_facts(tmp_path)
+    assert "files that aren't named as tables: 1" in caplog.text
+    load("prompt,answer,subject\nIn 1969, the first man on the Moon was,Armstrong,")
+    assert "row 2: the subject 'Armstrong' is in none of its prompts" in caplog.text
+
+
+def test_one_chinese_word_among_english_rows_survives_gbk(load):
+    rows = "".join(f"The number after {n} is written as,{n + 1}\n" for n in range(60))
+    assert load(f"prompt,answer\n{rows}In Chinese it is,中国".encode("gbk"))[-1].answer == "中国"
+
+
+def test_unseen_characters_of_pasted_text_go(load):
+    assert load("prompt,answer\nThe cap\xadital is,\u200eParis\u200b") == [Fact("The capital is", "Paris")]

@@ -69,3 +69,15 @@ def test_spans_cover_the_subject_and_the_answer(subject, middle, answer, space, 
 @given(WORDS, WORDS, SPACES, st.sampled_from(["", "[Y]", "[MASK]", "<mask>"]))
 def test_neither_stray_spaces_nor_the_kind_of_mark_matter(prompt, answer, space, mark):
     assert fill(prompt + space + mark, answer, None) == fill(prompt, answer, None)
+
+
+@given(
+    st.sampled_from(["[x]", "［X］", "【X】", "｛｝", "{subject}"]),
+    st.sampled_from(["[y]", "[mask]", "［MASK］", "【Y】", "<MASK>", "____", "＿＿"]),
+)
+def test_marks_may_be_typed_loosely(subject, answer):
+    assert fill(f"{subject}的首都是{answer}。", "巴黎", "法国") == fill("[X]的首都是[Y]。", "巴黎", "法国")
+
+
+def test_an_index_is_no_mark():
+    assert fill("a[x] + a[y] in __init__ is", "two", "a").text == "a[x] + a[y] in __init__ is two"

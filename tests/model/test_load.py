@@ -113,3 +113,12 @@ def test_the_self_check_catches_a_hook_on_the_wrong_tensor(folder, monkeypatch, 
 def test_bad_options(folder, options, cause):
     with pytest.raises(ValueError, match=cause):
         ffnmem.load_model(**{"source": folder, **options})
+
+
+def test_an_export_replaces_nothing(tiny, tiny_folder, tmp_path):
+    (tmp_path / "file").touch()
+    for taken in (tiny_folder("llama"), tmp_path / "file"):
+        with pytest.raises(ValueError, match="not an empty folder"):
+            tiny("gpt2").export(taken)
+    with pytest.raises(ValueError, match="Can't write"):
+        tiny("gpt2").export(tmp_path / "file/below")

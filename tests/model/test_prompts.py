@@ -103,3 +103,22 @@ def test_excerpts_cover_a_long_text(tiny, architecture):
     parts = list(excerpts(model, [text]))
     assert max(map(len, parts)) == CONTEXT
     assert model.vocabulary.text([part.ids[i] for part in parts for i in part.body]) == text
+
+
+def test_text_that_the_model_cant_read_is_named(real, caplog, tmp_path):
+    model, fact = real(CHINESE), Fact("France的首都是", "巴黎", subject="France")
+    encode(model, FRANCE)
+    encode(real(GPT2), Fact("<|endoftext|>It is", "Paris"))
+    assert not caplog.messages
+    encode(model, [FRANCE, fact])
+    assert "1 of 2 prompts" in caplog.text
+    assert "[UNK]: 'France'" in caplog.text
+    with pytest.raises(ValueError, match="The subject 'France' is not in"):
+        ffnmem.study(model, fact, tmp_path)
+
+
+def test_a_name_is_no_model_and_a_table_is_no_facts(tiny):
+    with pytest.raises(ValueError, match="from load_model"):
+        ffnmem.attribute("gpt2", FRANCE, top_k=None)
+    with pytest.raises(ValueError, match="load_facts"):
+        ffnmem.score(tiny("gpt2"), ffnmem.score(tiny("gpt2"), FRANCE))

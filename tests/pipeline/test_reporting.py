@@ -160,3 +160,20 @@ def test_the_page_works_in_a_browser(made, tmp_path):
         "picture": True,
         "card": "card",
     }
+
+
+def test_a_report_shows_no_figure_of_an_earlier_table(tmp_path):
+    run, image = Run(tmp_path), tmp_path / "figures/top.png"
+    neurons = pd.DataFrame({"layer": 0, "neuron": [1, 2], "score": [0.5, 0.1]})
+    run.save("neurons", neurons)
+    run.figure("top", plot.top_neurons, "neurons")
+    earlier = image.read_bytes()
+    run.save("neurons", neurons.assign(score=[0.1, 0.9]))
+    run.report()
+    assert image.read_bytes() != earlier
+
+    run.save("texts", TABLE)
+    run.figure("own", bars, "texts")
+    run.save("texts", TABLE[:2])
+    with pytest.raises(ValueError, match="Draw 'own' again"):
+        run.report()

@@ -309,3 +309,42 @@ def test_a_stream_is_read_no_further_than_the_chunk_in_hand(tmp_path):
 
     Run(tmp_path).table("t", last_texts, model, None, corpus=texts())
     assert lags[:3] == [0, 0, 1]
+
+
+def test_a_table_too_large_for_memory_is_refused_after_a_few_facts(tmp_path, monkeypatch):
+    monkeypatch.setattr("ffnmem.errors.MOST_ROWS", len(FACTS) - 1)
+    model = StandIn()
+    with pytest.raises(ValueError, match=f"about {len(FACTS)} rows"):
+        Run(tmp_path).table("t", draw, model, FACTS)
+    assert len(model.seen) < len(FACTS)
+
+
+@pytest.mark.parametrize("name", ["report.html", "tables/scores.csv"])
+def test_a_folder_with_someone_elses_results_is_refused(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match="no run made"):
+        Run(tmp_path)
+
+
+def test_saving_loses_no_numbers(tmp_path):
+    run, table = Run(tmp_path), pd.DataFrame({"layer": [3, 3, 5], "score": [0.1, 0.6, 0.7]})
+    for given, expected in [
+        (pd.Series({1984: 0.5, 2001: 0.7}), [[1984, 0.5], [2001, 0.7]]),
+        (table[1:], [[3, 0.6], [5, 0.7]]),
+        (table.groupby("layer")["layer"].count(), [[3, 2], [5, 1]]),
+        (
+            table.groupby(pd.cut(table["score"], [0.0, 0.5, 1.0])).size(),
+            [["(0.0, 0.5]", 1], ["(0.5, 1.0]", 2]],
+        ),
+    ]:
+        run.save("t", given)
+        assert pd.read_parquet(tmp_path / "tables/t.parquet").to_numpy().tolist() == expected
+    with pytest.raises(ValueError, match="holds no table"):
+        run.save("numbers", {"accuracy": 0.5})
+
+
+def test_a_verbs_own_facts_option_reaches_it(tiny, tmp_path):
+    model, options = tiny("gpt2"), {"facts": Fact("It is", "Paris"), "top_k": 2}
+    table = Run(tmp_path).table("t", ffnmem.project_values, model, [(0, 1)], **options)
+    assert_frame_equal(table, ffnmem.project_values(model, [(0, 1)], **options))

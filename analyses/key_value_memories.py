@@ -13,6 +13,7 @@ from scipy.stats import binomtest
 
 import ffnmem
 from ffnmem import Model, Section
+from ffnmem.evidence.statistics import interval
 from ffnmem.memories.values import measure_rise
 from ffnmem.model.engine import run, scan
 from ffnmem.model.prompts import Excerpt, encode, excerpts
@@ -106,6 +107,16 @@ def with_interval(hits: np.ndarray, name: str) -> dict[str, float]:
     return {name: hits.mean(), f"{name}_low": low, f"{name}_high": high}
 
 
+def rises(checked: pd.DataFrame) -> dict[str, float]:
+    """One layer's means, with bootstrap intervals over its neurons."""
+    bounded = {
+        name + end: value
+        for name in ("rise", "rise_bare")
+        for end, value in zip(("", "_low", "_high"), interval(checked[name]), strict=True)
+    }
+    return bounded | {"share_rising": checked["share_rising"].mean()}
+
+
 def measure(study: Study, name: str) -> tuple[pd.DataFrame, str]:
     """One row a layer, and a sentence on the sample."""
     source, language, scanned, sampled = SETTINGS[name]
@@ -136,7 +147,7 @@ def measure(study: Study, name: str) -> tuple[pd.DataFrame, str]:
             | {"chance": chance, "p_value": p_value}
             | with_interval(own["none"].to_numpy(), "none")
             | own[["none_by_chance", "strongest", "firing"]].mean().to_dict()
-            | checked[checked["layer"] == layer].drop(columns="layer").mean().to_dict()
+            | rises(checked[checked["layer"] == layer])
         )
     tokens = sum(len(model.vocabulary.split(text)[0]) for text in corpus)
     origin = source.partition("/")[0]
@@ -195,7 +206,7 @@ def main(study: Study) -> None:
     run.figure(
         "composition", by_layer(table, curves, "Whose top token does the FFN predict?", "Positions (%)")
     )
-    curves = {"rise": "project_values", "rise_bare": "Bare product with the unembedding"}
+    curves = {"rise": "project_values (95% interval)", "rise_bare": "Bare product with the unembedding"}
     title = "Rise of a value's ten promoted tokens when its neuron is raised by 1"
     run.figure("readings", by_layer(table, curves, title, "Rise in log-probability (nats)", scale=1))
 

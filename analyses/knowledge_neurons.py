@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 from _common import Study, launch
+from _wording import RELATIONS
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
@@ -144,13 +145,13 @@ def draw_effects(overall: pd.DataFrame) -> Axes:
 
 @themed
 def draw_relations(by_relation: pd.DataFrame) -> Axes:
-    ax, ours = axes(None, size=(8.0, 3.8)), by_relation[by_relation["method"] == OURS]
+    ax, ours = axes(None, size=(8.0, 4.6)), by_relation[by_relation["method"] == OURS]
     order = ours[ours["change"] == "zeroed"].sort_values("effect")["relation"]
     for change, color in zip(FACTORS, (BLUE, RED), strict=True):
         rows = ours[ours["change"] == change].set_index("relation").loc[order]
         _points(ax, rows, np.arange(len(order)), color=color, label=f"{change.capitalize()} (95% interval)")
-    ax.set_xticks(range(len(order)), order, rotation=90)
-    ax.set(title="Knowledge neurons' effect in each relation", xlabel="Relation")
+    ax.set_xticks(range(len(order)), [f"{RELATIONS.get(code, '')} {code}" for code in order], rotation=90)
+    ax.set(title="Knowledge neurons' effect in each relation", xlabel="Relation, with its Wikidata code")
     ax.legend()
     return ax
 

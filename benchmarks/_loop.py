@@ -16,11 +16,17 @@ from ffnmem.model import engine, forward
 LENGTHS = (1, 4, 8, 12, 16, 32, 64, 128, 256, 512)
 
 
+def _state(model: Model) -> int:
+    """Changes when weights are edited or grafted, or a verb hooks the model."""
+    weights = sum(weight._version + weight.data_ptr() for weight in model.network.hf.parameters())
+    return weights + sum(len(module._forward_hooks) for module in model.network._modules)
+
+
 class Loop:
     """Counts the runs that a call asks of the engine, and prices each by timing a plain pass of its length.
 
-    The count errs in the loop's favour. An unchanged prompt counts once however often it is run, text that is
-    only scanned needs no head, and hooks, tokenising, generated text and tables are free.
+    The count errs in the loop's favour. An unchanged prompt counts once for each state of the model, text
+    that is only scanned needs no head, and hooks, tokenising, generated text and tables are free.
     """
 
     def __init__(self, model: Model) -> None:
@@ -35,9 +41,12 @@ class Loop:
         class Counting(forward.Pass):
             def forward(self, *, trim: bool = True) -> torch.Tensor:
                 kind = "backward" if torch.is_grad_enabled() else "forward" if trim else "scan"
+                state = _state(self.model)
                 for variant in self.variants:
                     prompt = variant.prompt
-                    run = variant if variant.changes or variant.cuts else (prompt.ids, id(prompt.noise))
+                    run = (
+                        variant if variant.changes or variant.cuts else (prompt.ids, id(prompt.noise), state)
+                    )
                     if kind == "backward" or run not in runs:
                         runs[run] = len(prompt), kind
                 return super().forward(trim=trim)

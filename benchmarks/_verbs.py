@@ -11,6 +11,7 @@ import ffnmem
 from ffnmem import Fact, Model, Rewrite
 
 SOURCE = Fact("The capital of Peru is", "Lima", subject="Peru")
+POOL, VALUES_A_FACT = 200, 20
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ def verbs(model: Model) -> dict[str, Verb]:
         with tempfile.TemporaryDirectory() as folder:
             ffnmem.study(model, facts, folder)
 
-    def attribute(method: str, many: int = 64, **options: Any) -> tuple[str, Verb]:
-        return f"attribute, {method}", on_facts(ffnmem.attribute, many, method=method, **options)
+    def attribute(method: str, many: int = 64, **options: Any) -> Verb:
+        return on_facts(ffnmem.attribute, many, method=method, **options)
 
     return {
         "score": on_facts(ffnmem.score),
@@ -68,17 +69,13 @@ def verbs(model: Model) -> dict[str, Verb]:
         "amplify": on_facts(ffnmem.amplify, neurons=pairs),
         "patch": on_facts(ffnmem.patch, source=SOURCE, neurons=pairs),
         "against_chance": on_facts(ffnmem.against_chance, 4, neurons=pairs),
-        **dict(
-            [
-                attribute("verified", 8),
-                attribute("gradient"),
-                attribute("relp"),
-                attribute("direct"),
-                attribute("integrated_gradients", 8),
-                attribute("ablation", 8, neurons=some_neurons(model, 200)),
-                attribute("logprob_increase", 8, neurons=some_neurons(model, 200)),
-            ]
-        ),
+        "attribute, verified": attribute("verified", 8),
+        "attribute, gradient": attribute("gradient"),
+        "attribute, relp": attribute("relp"),
+        "attribute, direct": attribute("direct"),
+        "attribute, integrated_gradients": attribute("integrated_gradients", 8),
+        "attribute, ablation": attribute("ablation", 8, neurons=some_neurons(model, POOL)),
+        "attribute, logprob_increase": attribute("logprob_increase", 8, neurons=some_neurons(model, POOL)),
         "locate": on_facts(ffnmem.locate, 8),
         "verify": on_facts(ffnmem.verify, 4),
         "trace": on_facts(ffnmem.trace, 8, by_role=True, samples=1),
@@ -94,7 +91,7 @@ def verbs(model: Model) -> dict[str, Verb]:
         ),
         "walk_ffn": Verb(lambda facts: [ffnmem.walk_ffn(model, text) for text in sentences(facts)], 8),
         "project_values": Verb(
-            lambda facts: ffnmem.project_values(model, some_neurons(model, 20 * len(facts)))
+            lambda facts: ffnmem.project_values(model, some_neurons(model, VALUES_A_FACT * len(facts)))
         ),
         "neuron_cards": Verb(
             lambda facts: ffnmem.neuron_cards(model, some_neurons(model, 10 * len(facts)), facts[0]), 2

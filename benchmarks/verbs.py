@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from _loop import Loop
 from _timing import timed
-from _verbs import distinct_facts, some_neurons, verbs
+from _verbs import POOL, VALUES_A_FACT, distinct_facts, verbs
 
 import ffnmem
 from ffnmem import Fact
@@ -16,18 +16,29 @@ from ffnmem.facts.corpus import bundled_corpus
 from ffnmem.model.prompts import encode
 
 
-def without_passes(name: str, model: ffnmem.Model, plain: torch.nn.Module, facts: list[Fact]) -> float:
-    """The seconds that the loop spends on the head alone, in the verbs that read states through it."""
-    head = plain.get_output_embeddings()
+def beside_passes(name: str, model: ffnmem.Model, plain: torch.nn.Module, facts: list[Fact]) -> float:
+    """The seconds of plain torch for what some verbs do beside running the model."""
+    every = model.n_layers * model.n_neurons
 
     def reading(rows: int) -> float:
-        states = torch.randn(rows, model.d_model)
+        head, states = plain.get_output_embeddings(), torch.randn(rows, model.d_model)
         return timed(lambda: head(states).log_softmax(-1).topk(10), repeats=2)[1]
 
-    if name == "project_values":
-        return reading(len(some_neurons(model, 20 * len(facts))))
-    rows = {"logit_lens": 2 * model.n_layers, "attribute, logprob_increase": 200}.get(name)
-    return len(facts) * reading(rows) if rows else 0.0
+    def ranking() -> float:
+        tokens = torch.randn(sum(map(len, encode(model, facts))), every)
+        return timed(lambda: tokens.topk(min(10, len(tokens)), dim=0), repeats=2)[1]
+
+    def shuffling() -> float:
+        words = torch.randn(2 + 2 * len(facts), every)
+        return 999 * timed(lambda: [(g.mean(0), g.var(0)) for g in words.tensor_split([2])], repeats=3)[1]
+
+    return {
+        "project_values": lambda: reading(VALUES_A_FACT * len(facts)),
+        "logit_lens": lambda: len(facts) * reading(2 * model.n_layers),
+        "attribute, logprob_increase": lambda: len(facts) * reading(POOL),
+        "find_triggers": ranking,
+        "contrast": shuffling,
+    }.get(name, float)()
 
 
 def main() -> None:
@@ -47,7 +58,7 @@ def main() -> None:
         cells = []
         for facts in ([short], [long], distinct_facts(verb.many)):
             work = partial(verb.call, facts)
-            theirs = loop.seconds(work) + without_passes(name, model, loop.plain, facts)
+            theirs = loop.seconds(work) + beside_passes(name, model, loop.plain, facts)
             ours = timed(work)[1]
             ours = ours if ours > 0.5 else timed(work, repeats=3)[1]
             cells.append(f"{ours:.2f} s ({theirs / ours:.1f}×)")

@@ -85,7 +85,7 @@ def ffn_walk(
 
 
 def _stage(ax: Axes, stage: str, vectors: dict[Any, np.ndarray], number: str) -> Axes:
-    """A few dimensions of the stream dwarf the others, so they run off the axis, which says so."""
+    """Where a few numbers dwarf the others they run off the axis, and a note says so."""
     values, widest = vectors[stage], max(map(len, vectors.values()))
     wide = stage in _WIDE
     colours = np.where(values > 0, RED, GREY).tolist() if wide else BLUE
@@ -99,10 +99,10 @@ def _stage(ax: Axes, stage: str, vectors: dict[Any, np.ndarray], number: str) ->
         ax.annotate(
             f" neuron {best}: {values[best]:.2f} ", (best, values[best]), va="center", ha=side, size=8
         )
-    elif not wide and (beyond := (np.abs(values) > limit).sum()) and limit:
+    elif abs(values[best]) > 2 * limit > 0:
         ax.set_ylim(-limit, limit)
-        note = f"{beyond} off the axis, up to {values[best]:.3g} in dimension {best}"
-        ax.annotate(note, (1, 1), xycoords="axes fraction", ha="right", va="top", color=GREY, size=8)
+        note = f"{(np.abs(values) > limit).sum()} off the axis, as far as {values[best]:.3g}"
+        ax.annotate(note, (1, 1), xycoords="axes fraction", ha="right", va="top", size=8)
     return ax
 
 

@@ -47,7 +47,7 @@ def trace_map(
         for label, role in zip(labels, tokens["role"], strict=True)
     ]
     step = -(-len(labels) // _MOST_LABELS)
-    panels = _panels(rows, site, ax, height=min(1.5 + 0.24 * len(labels), 14))
+    panels = _panels(rows, site, ax, height=min(1.5 + 0.24 * len(labels), 14), sharey=True)
     for name, panel in panels.items():
         grid = rows[rows["site"] == name].pivot_table(index="position", columns="layer", values=value)
         limit = np.abs(grid.to_numpy()).max() or 1
@@ -77,7 +77,8 @@ def trace_roles(
 ) -> Axes | Figure:
     """Mean effects by role and layer with 95% intervals over facts, from `trace` or `mean_by_role`.
 
-    Each site has a panel. Given `ax`, only `site`, or else the first, is drawn.
+    Each site has a panel, and the FFN and attention share a scale. Given `ax`, only `site`, or else the
+    first, is drawn.
     """
     table = rows_of(table, "trace", "site", "role")
     summary = table if "mean" in table else mean_by_role(table, value=value or "effect")
@@ -85,7 +86,9 @@ def trace_roles(
     check_choice("value", averaged, _UNITS)
     if value not in (None, averaged):
         raise ValueError(f"The table holds means of {averaged!r}. Give mean_by_role value={value!r}.")
-    panels = _panels(summary, site, ax, height=3.3)
+    panels = _panels(summary, site, ax, height=3.3, sharey=False)
+    if {"ffn", "attention"} <= panels.keys():
+        panels["attention"].sharey(panels["ffn"])
     for name, panel in panels.items():
         for role, label, colour in zip(ROLES, _ROLE_NAMES, _ROLE_COLOURS, strict=True):
             rows = summary[(summary["site"] == name) & (summary["role"] == role)]
@@ -141,13 +144,15 @@ def graft_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _panels(table: pd.DataFrame, site: str | None, ax: Axes | None, *, height: float) -> dict[str, Axes]:
+def _panels(
+    table: pd.DataFrame, site: str | None, ax: Axes | None, *, height: float, sharey: bool
+) -> dict[str, Axes]:
     sites: Sequence[str] = list(table["site"].unique())
     if site is not None:
         check_choice("site", site, sites)
         sites = [site]
     size = (1.4 + 3.1 * len(sites), height)
-    row = [ax] if ax else plt.subplots(1, len(sites), figsize=size, sharey=True, squeeze=False)[1][0]
+    row = [ax] if ax else plt.subplots(1, len(sites), figsize=size, sharey=sharey, squeeze=False)[1][0]
     panels = dict(zip(sites, row, strict=False))
     for name, panel in panels.items():
         panel.set(

@@ -1,5 +1,7 @@
 """Every public verb that runs a model, as a function of some facts."""
 
+import argparse
+import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,7 +43,20 @@ def some_neurons(model: Model, count: int) -> list[tuple[int, int]]:
     return [(number % model.n_layers, number // model.n_layers) for number in range(count)]
 
 
-def verbs(model: Model) -> dict[str, Verb]:
+def from_command_line(description: str | None, default_model: str) -> tuple[Model, dict[str, Verb]]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=default_model)
+    parser.add_argument("--only", nargs="+", metavar="VERB")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    model = ffnmem.load_model(options.model, device="cpu")
+    named = _verbs(model).items()
+    return model, {
+        name: verb for name, verb in named if not options.only or name.split(",")[0] in options.only
+    }
+
+
+def _verbs(model: Model) -> dict[str, Verb]:
     pairs, corpus = some_neurons(model, 20), list(ffnmem.read_corpus(None))
     fit, erased = ffnmem.fit_linear(model), ffnmem.erase(model, pairs)
 

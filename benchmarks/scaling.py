@@ -1,26 +1,15 @@
 """Every verb at a usual size and at ten times that: how its time and its memory grow."""
 
-import argparse
-import logging
 from functools import partial
 
 from _timing import measured
-from _verbs import distinct_facts, verbs
-
-import ffnmem
+from _verbs import distinct_facts, from_command_line
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--only", nargs="+", metavar="VERB")
-    options = parser.parse_args()
-    logging.disable(logging.WARNING)
-    model = ffnmem.load_model(options.model, device="cpu")
+    _, verbs = from_command_line(__doc__, "distilbert/distilgpt2")
     print("| Verb | Facts | Seconds | Growth | MB |")
-    for name, verb in verbs(model).items():
-        if options.only and name.partition(",")[0] not in options.only:
-            continue
+    for name, verb in verbs.items():
         usual = verb.many // 2
         verb.call(distinct_facts(1))
         (_, quick, small), (_, slow, large) = (

@@ -1,14 +1,12 @@
 """Every verb on one short prompt, one long prompt and many facts, beside a plain loop of `transformers`."""
 
-import argparse
-import logging
 from dataclasses import replace
 from functools import partial
 
 import torch
 from _loop import Loop
 from _timing import timed
-from _verbs import POOL, VALUES_A_FACT, distinct_facts, verbs
+from _verbs import POOL, VALUES_A_FACT, distinct_facts, from_command_line
 
 import ffnmem
 from ffnmem import Fact
@@ -42,19 +40,12 @@ def beside_passes(name: str, model: ffnmem.Model, plain: torch.nn.Module, facts:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="EleutherAI/pythia-160m")
-    parser.add_argument("--only", nargs="+", metavar="VERB")
-    options = parser.parse_args()
-    logging.disable(logging.WARNING)
-    model = ffnmem.load_model(options.model, device="cpu")
+    model, verbs = from_command_line(__doc__, "EleutherAI/pythia-160m")
     loop, (short,) = Loop(model), distinct_facts(1)
     lead = " ".join(" ".join(bundled_corpus("en")).split()[:80])
     long = replace(short, prompt=f"{lead}. {short.prompt}")
     print(f"| Verb | 1 fact | 1 fact of {len(encode(model, long)[0])} tokens | Many facts | How many |")
-    for name, verb in verbs(model).items():
-        if options.only and name.partition(",")[0] not in options.only:
-            continue
+    for name, verb in verbs.items():
         cells = []
         for facts in ([short], [long], distinct_facts(verb.many)):
             work = partial(verb.call, facts)

@@ -1,6 +1,7 @@
-"""The plain baseline of any verb: one `transformers` pass for each run of the model that its method needs."""
+"""The plain baseline of any verb: a `transformers` pass for each run of the model that its method needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -11,22 +12,54 @@ from _timing import timed
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from ffnmem import Model
-from ffnmem.model import engine, forward
+from ffnmem.model import answers, engine, forward
+from ffnmem.model.variants import Variant
 
 LENGTHS = (1, 4, 8, 12, 16, 32, 64, 128, 256, 512)
+BATCH_TOKENS = 512
 
 
-def _state(model: Model) -> int:
-    """Changes when weights are edited or grafted, or a verb hooks the model."""
-    weights = sum(weight._version + weight.data_ptr() for weight in model.network.hf.parameters())
-    return weights + sum(len(module._forward_hooks) for module in model.network._modules)
+@dataclass
+class Need:
+    length: int
+    backward: bool = False
+    head: bool = False
+
+
+def needs(model: Model, work: Callable[[], Any]) -> list[Need]:
+    """Do the work, and list the runs that it asks of the engine.
+
+    An unchanged prompt counts once for each state of the model. Generated text isn't counted.
+    """
+    found: dict[object, Need] = {}
+
+    def of(variants: Sequence[Variant]) -> list[Need]:
+        # This changes when weights are edited or grafted, or a verb hooks the model.
+        state = sum(weight._version + weight.data_ptr() for weight in model.network.hf.parameters())
+        state += sum(len(module._forward_hooks) for module in model.network._modules)
+        keys = [v if v.changes or v.cuts else (v.prompt.ids, id(v.prompt.noise), state) for v in variants]
+        return [found.setdefault(key, Need(len(v.prompt))) for key, v in zip(keys, variants, strict=True)]
+
+    class Counting(forward.Pass):
+        def forward(self, *, trim: bool = True) -> torch.Tensor:
+            for need in of(self.variants):
+                need.backward |= torch.is_grad_enabled()
+            return super().forward(trim=trim)
+
+    def reading(model: Model, branches: Sequence[forward.Branch], *more: Any, **options: Any) -> torch.Tensor:
+        for need in of([branch.variant for branch in branches]):
+            need.head = True
+        return answers.read_answers(model, branches, *more, **options)
+
+    with patch.object(engine, "Pass", Counting), patch.object(engine, "read_answers", reading):
+        work()
+    return list(found.values())
 
 
 class Loop:
-    """Counts the runs that a call asks of the engine, and prices each by timing a plain pass of its length.
+    """Prices runs by timing plain passes of their length, with frozen weights and the head at one position.
 
-    The count errs in the loop's favour. An unchanged prompt counts once for each state of the model, text
-    that is only scanned needs no head, and hooks, tokenising, generated text and tables are free.
+    Hooks, padding, tokenising and tables are free.
     """
 
     def __init__(self, model: Model) -> None:
@@ -34,38 +67,24 @@ class Loop:
         self.plain = loader.from_pretrained(model.recipe["source"]).eval().requires_grad_(False)
         self._price = cache(self._time)
 
-    def seconds(self, work: Callable[[], Any]) -> float:
-        """Do the work, and say how long the loop would take for it."""
-        runs: dict[object, tuple[int, str]] = {}
+    def seconds(self, runs: Sequence[Need], *, batched: bool) -> float:
+        """One run a pass or, if `batched`, in passes of 512 tokens that are taken to be always full."""
+        total = 0.0
+        for run in runs:
+            above = max(int(np.searchsorted(LENGTHS, run.length)), 1)
+            ends = LENGTHS[above - 1 : above + 1]
+            prices = [self._price(end, run.backward, run.head, batched) for end in ends]
+            total += float(np.interp(run.length, ends, prices))
+        return total
 
-        class Counting(forward.Pass):
-            def forward(self, *, trim: bool = True) -> torch.Tensor:
-                kind = "backward" if torch.is_grad_enabled() else "forward" if trim else "scan"
-                state = _state(self.model)
-                for variant in self.variants:
-                    prompt = variant.prompt
-                    run = (
-                        variant if variant.changes or variant.cuts else (prompt.ids, id(prompt.noise), state)
-                    )
-                    if kind == "backward" or run not in runs:
-                        runs[run] = len(prompt), kind
-                return super().forward(trim=trim)
+    def _time(self, length: int, backward: bool, head: bool, batched: bool) -> float:
+        rows = BATCH_TOKENS // length if batched else 1
+        return timed(partial(self._pass, rows, length, backward, head), repeats=2 if batched else 3)[1] / rows
 
-        with patch.object(engine, "Pass", Counting):
-            work()
-        return sum(self._between(*run) for run in runs.values())
-
-    def _between(self, length: int, kind: str) -> float:
-        above = max(int(np.searchsorted(LENGTHS, length)), 1)
-        ends = LENGTHS[above - 1 : above + 1]
-        return float(np.interp(length, ends, [self._price(end, kind) for end in ends]))
-
-    def _time(self, length: int, kind: str) -> float:
-        return timed(partial(self._pass, length, kind), repeats=3)[1]
-
-    def _pass(self, length: int, kind: str) -> None:
-        words = self.plain.get_input_embeddings()(torch.arange(length)[None])
-        part = self.plain.base_model if kind == "scan" else self.plain
-        output = part(inputs_embeds=words.requires_grad_(kind == "backward"))[0]
-        if kind == "backward":
-            output[0, -1].log_softmax(-1)[0].backward()
+    def _pass(self, rows: int, length: int, backward: bool, head: bool) -> None:
+        words = self.plain.get_input_embeddings()(torch.arange(length).expand(rows, -1))
+        last = self.plain.base_model(inputs_embeds=words.requires_grad_(backward))[0][:, -1]
+        if head:
+            last = self.plain.get_output_embeddings()(last).log_softmax(-1)
+        if backward:
+            last[:, 0].sum().backward()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from _loop import Loop
+from _loop import Loop, needs
 from _timing import timed
 from _verbs import POOL, VALUES_A_FACT, distinct_facts, from_command_line
 
@@ -20,7 +20,7 @@ def beside_passes(name: str, model: ffnmem.Model, plain: torch.nn.Module, facts:
 
     def reading(rows: int) -> float:
         head, states = plain.get_output_embeddings(), torch.randn(rows, model.d_model)
-        return timed(lambda: head(states).log_softmax(-1).topk(10), repeats=2)[1]
+        return timed(lambda: head(states).topk(10), repeats=2)[1]
 
     def ranking() -> float:
         tokens = torch.randn(sum(map(len, encode(model, facts))), every)
@@ -44,16 +44,18 @@ def main() -> None:
     loop, (short,) = Loop(model), distinct_facts(1)
     lead = " ".join(" ".join(bundled_corpus("en")).split()[:80])
     long = replace(short, prompt=f"{lead}. {short.prompt}")
-    print(f"| Verb | 1 fact | 1 fact of {len(encode(model, long)[0])} tokens | Many facts | How many |")
+    print(f"| Verb | 1 fact | 1 fact of {len(encode(model, long)[0])} tokens | Many | Facts | Batched |")
     for name, verb in verbs.items():
+        verb.call([short])  # fills the caches, for the count as for the timing
         cells = []
         for facts in ([short], [long], distinct_facts(verb.many)):
             work = partial(verb.call, facts)
-            theirs = loop.seconds(work) + beside_passes(name, model, loop.plain, facts)
+            runs, beside = needs(model, work), beside_passes(name, model, loop.plain, facts)
             ours = timed(work)[1]
             ours = ours if ours > 0.5 else timed(work, repeats=3)[1]
-            cells.append(f"{ours:.2f} s ({theirs / ours:.1f}×)")
-        print(f"| `{name}` | {' | '.join(cells)} | {verb.many} |", flush=True)
+            cells.append(f"{ours:.2f} s ({(loop.seconds(runs, batched=False) + beside) / ours:.1f}×)")
+        batched = (loop.seconds(runs, batched=True) + beside) / ours
+        print(f"| `{name}` | {' | '.join(cells)} | {verb.many} | {batched:.1f}× |", flush=True)
 
 
 if __name__ == "__main__":

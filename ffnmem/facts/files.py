@@ -89,7 +89,9 @@ def _encoding(sample: bytes) -> str:
     if b"\0" not in sample and 4 * text.count("\ufffd") <= beyond_ascii:
         return "utf-8"
     # It would also read one Chinese word among English ones as a run of accented letters.
-    encodings = _ENCODINGS[:-1] if re.search(rb"[\x80-\xff]{4}", sample) else _ENCODINGS
+    runs = set(map(len, re.findall(rb"[\x80-\xff]+", sample)))
+    paired = max(runs, default=0) >= 4 and not any(length % 2 for length in runs)
+    encodings = _ENCODINGS[:-1] if paired else _ENCODINGS
     match = from_bytes(sample, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
     return match.encoding if match else "utf-8"
 
@@ -179,7 +181,8 @@ def _under_header(name: str, rows: Iterator[tuple[int, list[Any]]], required: Se
                 f"{name}, row {number}: it has more cells than the header's {len(headings)}. "
                 "Name the extra column, or put text that holds a separator in quotes."
             )
-        if cells != header:
+        # A header comes again in joined files, and in part where some of its cells are merged downward.
+        if cells != header and not (len(required) > 1 and _is_header(cells, required)):
             padded = [*cells, *[None] * len(headings)]
             yield Row(f"{name}, row {number}", list(zip(headings, padded, strict=False)))
 

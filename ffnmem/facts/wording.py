@@ -6,7 +6,9 @@ from dataclasses import dataclass
 # Also as people type them: full-width, or in lower case where that isn't an index such as a[x].
 _OPEN, _CLOSE, _NO_INDEX = r"[\[［【]", r"[\]］】]", r"(?<![A-Za-z0-9\])])"
 SUBJECT_MARK = re.compile(f"{_OPEN}X{_CLOSE}|{_NO_INDEX}{_OPEN}x{_CLOSE}|[{{｛](?:subject)?[}}｝]")
-ANSWER_MARK = re.compile(f"{_OPEN}(?:Y|(?i:mask)){_CLOSE}|{_NO_INDEX}{_OPEN}y{_CLOSE}|(?i:<mask>)|___+|＿＿+")
+ANSWER_MARK = re.compile(
+    rf"{_OPEN}(?:Y|(?i:mask)){_CLOSE}|(?:{_NO_INDEX}|(?<=\[X\])){_OPEN}y{_CLOSE}|(?i:<mask>)|___+|＿＿+"
+)
 
 # Han, kana and full-width punctuation: scripts that are written without spaces.
 _UNSPACED = "\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U000323af"

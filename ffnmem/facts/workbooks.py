@@ -10,6 +10,8 @@ from typing import Any
 import openpyxl
 from openpyxl.utils import range_boundaries
 
+from ffnmem.facts.cells import is_blank
+
 _MERGED = re.compile(rb"""mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 # `_x` leaves a space as wide as x. Chinese Excel's number formats end in one.
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?")
@@ -24,7 +26,7 @@ def sheet_rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _rows(sheet: Any) -> Iterator[list[Any]]:
-    """A cell that is merged downward counts in each of its rows."""
+    """A cell that is merged downward counts in each of its rows that isn't empty."""
     # openpyxl lists merged cells only if it holds the whole sheet in memory.
     with sheet._get_source() as source:
         ranges = [range_boundaries(found.decode()) for found in _MERGED.findall(source.read())]
@@ -37,7 +39,8 @@ def _rows(sheet: Any) -> Iterator[list[Any]]:
     for number, row in enumerate(sheet.iter_rows(), 1):
         cells = dict(enumerate(map(_shown, row)))
         carried |= {column: (cells.get(column), bottom) for column, bottom in starting.get(number, ())}
-        cells |= {column: value for column, (value, bottom) in carried.items() if number <= bottom}
+        if not all(map(is_blank, cells.values())):
+            cells |= {column: value for column, (value, bottom) in carried.items() if number <= bottom}
         yield [cells.get(column) for column in range(max(cells, default=-1) + 1)]
 
 

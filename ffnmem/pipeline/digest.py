@@ -47,7 +47,7 @@ def code_digest() -> str:
     An install from git changes more often than its version does.
     """
     package = Path(__file__).parents[1]
-    paths = [*package.rglob("*.py"), *package.glob("facts/data/*")]
+    paths = [*package.rglob("*.py"), *package.glob("facts/data/[!.]*")]
     return digest(sorted(path.read_text("utf-8") for path in paths if path.parent != package / "plot"))
 
 

@@ -91,7 +91,7 @@ def probe(model: Model, fact: Fact, *, corpus: Corpus | None = None, seed: int =
         raise ValueError(f"probe takes one Fact, not a {type(fact).__name__}. For many facts, use study.")
     prompt = first_prompt(model, fact)
     if fact.subject is not None:
-        prompt.positions("subject")
+        prompt.positions("subject")  # refuses a subject that the prompt doesn't name
         check_subject(model, prompt)
     if not score(model, prompt.alone)["prob"].iloc[0]:
         raise ValueError(

@@ -52,6 +52,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
     with store.locked(folder):
         listed = manifest.read(folder)
         try:
+            figures.refresh(folder, listed)
             for name in listed["figures"]:
                 figures.redraw(folder, listed, name)
             return write_pages(folder, listed)

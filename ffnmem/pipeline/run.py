@@ -28,7 +28,8 @@ class Run:
         self._executor = _executor(workers, scheduler)
         check_own(self.folder)
         with manifest.editing(self.folder):
-            pass  # A folder that can't be used is refused before any work is done.
+            # A folder that can't be used is refused before any work, and one that can is marked as a run's.
+            (self.folder / "chunks").mkdir(exist_ok=True)
 
     def table(self, name: str, verb: Callable[..., Any], model: Any, *inputs: Any, **options: Any) -> Any:
         """Return `verb(model, *inputs, **options)`, computed in saved chunks, and save it as `name`.

@@ -27,13 +27,13 @@ def tables_of(name: str, result: Any) -> dict[str, pd.DataFrame]:
 def _flat(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
     """The outcome of a `groupby` or a pivot as plain columns.
 
-    An index of numbers may hold years, so it goes only if it counts the rows, or a verb's keys are there.
+    An index of numbers may hold years, so it goes only if it numbers the rows, or a verb's keys are there.
     """
     table = pd.DataFrame(table)
     numbered = not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
-    keyed = table.index.equals(pd.RangeIndex(len(table))) or "fact" in table or "layer" in table
+    spare = numbered and ("fact" in table or "layer" in table or table.index.isin(range(len(table))).all())
     twins = {name: f"{name} (value)" for name in table.index.names if name}
-    table = table.rename(columns=twins).reset_index(drop=numbered and keyed)
+    table = table.rename(columns=twins).reset_index(drop=bool(spare))
     table.columns = [
         " ".join(map(str, label)).strip() if isinstance(label, tuple) else str(label)
         for label in table.columns

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ffnmem.errors import check_count
-from ffnmem.plot.tables import first_prompt, rows_of, titled
+from ffnmem.plot.tables import of_first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
 
 
@@ -13,7 +13,7 @@ from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
 def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Layer × token sums of the first prompt's scores, from `attribute(..., at="all", by_position=True)`."""
     table = rows_of(table, 'attribute(..., at="all", by_position=True)', "position", "score")
-    rows = first_prompt(table)
+    rows = of_first_prompt(table)
     grid = rows.pivot_table(index=["position", "token"], columns="layer", values="score", aggfunc="sum")
     grid = grid.reindex(columns=range(rows["layer"].max() + 1)).fillna(0)
     ax = axes(ax, size=(6.4, min(1.4 + 0.28 * len(grid), 16)))
@@ -31,7 +31,7 @@ def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None)
     """The first prompt's best neurons, from `attribute` or `locate`."""
     table = rows_of(table, "attribute or locate", "layer", "neuron", "score")
     check_count("count", count)
-    rows = first_prompt(table).nlargest(count, "score")
+    rows = of_first_prompt(table).nlargest(count, "score")
     ax = axes(ax, size=(4.8, 1.2 + 0.19 * len(rows)))
     ax.barh(range(len(rows)), rows["score"], color=BLUE)
     ax.set_yticks(range(len(rows)), [f"{row.layer}·{row.neuron}" for row in rows.itertuples()])
@@ -44,7 +44,7 @@ def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None)
 def ablation_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The first prompt's probability as more neurons are zeroed, from `against_chance`."""
     table = rows_of(table, "against_chance", "change", "choice", "k")
-    rows = first_prompt(table)
+    rows = of_first_prompt(table)
     rows = rows[rows["change"] == "zeroed"]
     top = rows[rows["choice"] == "top"]
     random = rows[rows["choice"] == "random"].groupby("k")["prob_after"].agg(["mean", "min", "max"])

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ffnmem.errors import check_choice, check_count
-from ffnmem.plot.tables import first_prompt, rows_of, titled
+from ffnmem.plot.tables import of_first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
 
 _SITES = {"attention": ("After attention", ORANGE, "s"), "ffn": ("After the FFN", BLUE, "o")}
@@ -31,7 +31,7 @@ def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = No
     """The first prompt's `value`, "rank" or "prob", after each sub-layer, in that sub-layer's colour."""
     check_choice("value", value, ("rank", "prob"))
     table = rows_of(table, "logit_lens", "layer", "site", value)
-    rows = first_prompt(table)
+    rows = of_first_prompt(table)
     x, y = (rows["layer"] + np.where(rows["site"] == "ffn", 0.25, -0.25)).to_numpy(), rows[value].to_numpy()
     ax = axes(ax)
     for site, (label, colour, marker) in _SITES.items():

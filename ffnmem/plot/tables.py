@@ -15,7 +15,7 @@ def rows_of(table: pd.DataFrame, verb: str, *columns: str) -> pd.DataFrame:
     return table.assign(**{name: table[name].astype(str).fillna("") for name in texts})
 
 
-def first_prompt(table: pd.DataFrame) -> pd.DataFrame:
+def of_first_prompt(table: pd.DataFrame) -> pd.DataFrame:
     keys = table[table.columns.intersection(["fact", "prompt"])]
     return table[(keys == keys.iloc[0]).all(axis=1)]
 

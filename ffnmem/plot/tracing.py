@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ffnmem.errors import check_choice
 from ffnmem.evidence.roles import ROLES, mean_by_role
 from ffnmem.evidence.statistics import summarise
-from ffnmem.plot.tables import first_prompt, rows_of, titled
+from ffnmem.plot.tables import of_first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, DIVERGING, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, themed
 
 _SITES = {"residual": "Residual stream", "ffn": "FFN", "attention": "Attention"}
@@ -39,7 +39,7 @@ def trace_map(
     """
     check_choice("value", value, _UNITS)
     table = rows_of(table, "trace", "site", "position", value)
-    rows = first_prompt(table)
+    rows = of_first_prompt(table)
     tokens = rows.drop_duplicates("position").sort_values("position")
     labels = [repr(token)[1:-1] if token.isspace() else token.strip()[:24] for token in tokens["token"]]
     labels = [
@@ -82,7 +82,7 @@ def trace_roles(
     """
     table = rows_of(table, "trace", "site", "role")
     summary = table if "mean" in table else mean_by_role(table, value=value or "effect")
-    averaged = rows_of(summary, "mean_by_role", "value")["value"].iloc[0]
+    averaged = summary["value"].iloc[0] if "value" in summary else value or "effect"
     check_choice("value", averaged, _UNITS)
     if value not in (None, averaged):
         raise ValueError(f"The table holds means of {averaged!r}. Give mean_by_role value={value!r}.")

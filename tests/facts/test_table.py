@@ -222,9 +222,10 @@ def test_a_damaged_file_gives_facts_or_a_message_that_names_it(load, name, share
 
 
 def test_a_cell_merged_downward_counts_in_each_row(tmp_path):
-    rows = [["My facts"], ["提示", "答案", "关系"], ["a", "x", "首都"], ["b"], ["c", "y"], ["d", "z"]]
+    header = [["My facts"], ["提示", "答案", "关系", "Notes"], [None, None, None, "by whom"]]
+    rows = [*header, ["a", "x", "首都"], ["b"], ["c", "y"], [], ["d", "z"]]
     book = openpyxl.load_workbook(io.BytesIO(workbook(rows)))
-    for cells in ("A1:C1", "B3:B4", "C3:C5"):
+    for cells in ("A1:C1", "A2:A3", "B2:B3", "C2:C3", "B4:B5", "C4:C7"):
         book.worksheets[1].merge_cells(cells)
     book.save(tmp_path / "merged.xlsx")
     found = [(fact.answer, fact.relation) for fact in load_facts(tmp_path / "merged.xlsx")]
@@ -251,6 +252,12 @@ def test_what_is_left_out_or_unusable_is_named(load, tmp_path, caplog):
 def test_one_chinese_word_among_english_rows_survives_gbk(load):
     rows = "".join(f"The number after {n} is written as,{n + 1}\n" for n in range(60))
     assert load(f"prompt,answer\n{rows}In Chinese it is,中国".encode("gbk"))[-1].answer == "中国"
+
+
+@pytest.mark.parametrize("note", ["«\xa0créé\xa0»", "————"])
+def test_a_run_of_western_signs_is_no_chinese_word(load, note):
+    rows = f"prompt,answer,note\nLima is in,Pérou,{note}\nThey serve coffee in,Cafés,\nZürich is in,Suisse,"
+    assert [fact.answer for fact in load(rows.encode("cp1252"))] == ["Pérou", "Cafés", "Suisse"]
 
 
 def test_unseen_characters_of_pasted_text_go(load):

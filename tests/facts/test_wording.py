@@ -80,4 +80,5 @@ def test_marks_may_be_typed_loosely(subject, answer):
 
 
 def test_an_index_is_no_mark():
-    assert fill("a[x] + a[y] in __init__ is", "two", "a").text == "a[x] + a[y] in __init__ is two"
+    assert fill("a[x] + a[y] in __init__ is", "two", "+").text == "a[x] + a[y] in __init__ is two"
+    assert fill("法国[y]是首都", "巴黎", "法国").text == "法国巴黎是首都"

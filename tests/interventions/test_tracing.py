@@ -199,6 +199,8 @@ def test_traced_neurons_equal_plain_passes(tiny, oracle, architecture, swap):
         plain.read(corrupted, hooks=noise)[0][:, place],
     )
     assert len(table) == 3
+    best = ffnmem.trace_neurons(model, CHINESE, table, samples=1, swap=swap, top_k=1)
+    assert best["neuron"].tolist() == table["neuron"][:1].tolist()
     assert table["effect"].is_monotonic_decreasing
     for row in table.itertuples():
         state = states[row.layer, row.neuron]

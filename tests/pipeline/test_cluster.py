@@ -36,7 +36,8 @@ def test_workers_get_changed_weights_and_survive_a_loss(tiny_folder, tmp_path):
     assert not set(me.children(recursive=True)) - others
 
 
-def test_an_argument_that_cant_travel_is_refused_before_workers_start(tiny, tmp_path):
+def test_an_argument_that_cant_travel_is_refused_before_workers_start(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("ffnmem.pipeline.cluster.Cluster._connect", None)
     model, fact = tiny("gpt2"), ffnmem.Fact("Peru's capital is", "Lima")
     with ffnmem.Run(tmp_path, workers=1) as run, pytest.raises(ValueError, match="second model"):
         run.table("t", ffnmem.graft, model, fact, model)

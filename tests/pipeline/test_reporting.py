@@ -175,5 +175,6 @@ def test_a_report_shows_no_figure_of_an_earlier_table(tmp_path):
     run.save("texts", TABLE)
     run.figure("own", bars, "texts")
     run.save("texts", TABLE[:2])
-    with pytest.raises(ValueError, match="Draw 'own' again"):
-        run.report()
+    for report in (run.report, lambda: ffnmem.report(tmp_path)):
+        with pytest.raises(ValueError, match="Draw 'own' again"):
+            report()

@@ -332,6 +332,7 @@ def test_saving_loses_no_numbers(tmp_path):
     for given, expected in [
         (pd.Series({1984: 0.5, 2001: 0.7}), [[1984, 0.5], [2001, 0.7]]),
         (table[1:], [[3, 0.6], [5, 0.7]]),
+        (table[["score"]][::-1], [[0.7], [0.6], [0.1]]),
         (table.groupby("layer")["layer"].count(), [[3, 2], [5, 1]]),
         (
             table.groupby(pd.cut(table["score"], [0.0, 0.5, 1.0])).size(),
@@ -342,6 +343,8 @@ def test_saving_loses_no_numbers(tmp_path):
         assert pd.read_parquet(tmp_path / "tables/t.parquet").to_numpy().tolist() == expected
     with pytest.raises(ValueError, match="holds no table"):
         run.save("numbers", {"accuracy": 0.5})
+    (tmp_path / "manifest.json").unlink()  # the repair of a damaged one
+    Run(tmp_path)
 
 
 def test_a_verbs_own_facts_option_reaches_it(tiny, tmp_path):

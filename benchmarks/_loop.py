@@ -64,7 +64,9 @@ class Loop:
 
     def __init__(self, model: Model) -> None:
         loader = AutoModelForMaskedLM if model.masked else AutoModelForCausalLM
-        self.plain = loader.from_pretrained(model.recipe["source"]).eval().requires_grad_(False)
+        # Left to itself, it takes the checkpoint's precision, and half precision is slow on a CPU.
+        self.plain = loader.from_pretrained(model.recipe["source"], dtype=torch.float32)
+        self.plain.eval().requires_grad_(False)
         self._price = cache(self._time)
 
     def seconds(self, runs: Sequence[Need], *, batched: bool) -> float:

@@ -1,6 +1,7 @@
 """Other ways to do attribution's work, as their users run them, on one prompt whose answer is one token."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from captum.attr import IntegratedGradients
@@ -22,9 +23,10 @@ class Peers:
     def __init__(self, model: Model) -> None:
         self.masked, self.device = model.masked, model.device
         loader = AutoModelForMaskedLM if self.masked else AutoModelForCausalLM
-        self.plain = loader.from_pretrained(model.name).to(self.device).eval().requires_grad_(False)
+        load = partial(loader.from_pretrained, model.name, dtype=torch.float32)
+        self.plain = load().to(self.device).eval().requires_grad_(False)
         self.tokenizer = AutoTokenizer.from_pretrained(model.name)
-        twin = loader.from_pretrained(model.name, attn_implementation="eager").to(self.device)
+        twin = load(attn_implementation="eager").to(self.device)
         self.bridge = (
             TransformerBridge.boot_transformers(model.name, hf_model=twin).eval().requires_grad_(False)
         )

@@ -1,14 +1,16 @@
 """Log-probability increase (Yu and Ananiadou 2024)."""
 
+from itertools import product
+
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.model.engine import Batch
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import read_sites
+from ffnmem.model.reading import States, read_sites
 from ffnmem.model.relevance import stream_with
 
 _STATES_AT_A_TIME = 150
@@ -20,18 +22,30 @@ def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
     read = read_sites(batch, "answer", "neurons", "middle", "ffn")
     with model.network.running():
         for prompt, seen in zip(batch.prompts, read, strict=True):
-            activations, streams, outputs = seen["neurons"], seen["middle"], seen["ffn"]
-            increase = torch.full_like(activations, torch.nan)
-            for layer, wanted in enumerate(request.wanted(model, prompt)[:, 0]):
-                for place, target in enumerate(prompt.targets):
-                    parts = activations[layer, place, wanted, None] * model.values(layer)[wanted]
-                    parts = torch.cat([parts.new_zeros(1, model.d_model), parts])
-                    terms = (streams[layer, place], parts, outputs[layer, place])
-                    states = stream_with(model, layer, *(term.to(model.dtype) for term in terms))
-                    logprob = _read(model, states, target)
-                    increase[layer, place, wanted] = logprob[1:] - logprob[0]
-            scores.append(Scores(activations, request.pooled(increase)))
+            wanted = request.wanted(model, prompt)[:, 0]
+            increase = torch.full_like(seen["neurons"], torch.nan)
+            # The head is slow on a few states, so layers with few wanted neurons share a call.
+            together = max(1, _STATES_AT_A_TIME // (1 + int(wanted.sum(1).max())))
+            for start, (place, target) in product(
+                range(0, model.n_layers, together), enumerate(prompt.targets)
+            ):
+                layers = range(model.n_layers)[start : start + together]
+                states = [_states(model, seen, layer, place, wanted[layer]) for layer in layers]
+                logprobs = _read(model, torch.cat(states), target).split([len(own) for own in states])
+                for layer, logprob in zip(layers, logprobs, strict=True):
+                    increase[layer, place, wanted[layer]] = logprob[1:] - logprob[0]
+            scores.append(Scores(seen["neurons"], request.pooled(increase)))
     return scores
+
+
+def _states(
+    model: Model, seen: States, layer: int, place: int, wanted: Bool[Tensor, " neuron"]
+) -> Float[Tensor, "state model"]:
+    """The block's output with no neuron's part in it, and then with each wanted neuron's alone."""
+    parts = seen["neurons"][layer, place, wanted, None] * model.values(layer)[wanted]
+    parts = torch.cat([parts.new_zeros(1, model.d_model), parts])
+    terms = (seen["middle"][layer, place], parts, seen["ffn"][layer, place])
+    return stream_with(model, layer, *(term.to(model.dtype) for term in terms))
 
 
 def _read(model: Model, states: Float[Tensor, "state model"], target: int) -> Float[Tensor, " state"]:

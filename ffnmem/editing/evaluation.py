@@ -13,11 +13,12 @@ from ffnmem.errors import as_list, check_count
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.wording import language_of
-from ffnmem.model.engine import batches, run
+from ffnmem.model.engine import run
 from ffnmem.model.generation import continuations
 from ffnmem.model.model import Model
 from ffnmem.model.neurons import Neurons
 from ffnmem.model.prompts import Excerpt, Prompt, encode, encode_fact, excerpts
+from ffnmem.model.reading import ranked_answers
 from ffnmem.model.tables import prediction, prompt_table
 from ffnmem.model.variants import Variant
 from ffnmem.splitting import concatenate
@@ -135,20 +136,7 @@ def _keyed(tests: Sequence[_Test], name: str, **columns: object) -> pd.DataFrame
 
 def _answers(model: Model, tests: Sequence[_Test]) -> pd.DataFrame:
     """`success`: the wanted answer beats its rival in mean log-probability per token, as in CounterFact."""
-    # Answers of one token, and in a masked model all answers of one length, need only one pass between them.
-    sharing: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Prompt]] = {}
-    for prompt in [test.wanted for test in tests] + [test.rival for test in tests]:
-        sharing.setdefault((prompt.ids, prompt.answer), []).append(prompt)
-    found = {}
-    for batch in batches(model, sorted((prompts[0] for prompts in sharing.values()), key=len)):
-        outcomes = batch.run(map(Variant, batch.prompts), ranks=True, distribution=True)
-        for first, outcome in zip(batch.prompts, outcomes, strict=True):
-            assert outcome.log_probs is not None
-            for prompt in sharing[first.ids, first.answer]:
-                own = outcome.log_probs[range(len(prompt.targets)), prompt.targets]
-                ahead = int((outcome.log_probs > own[:, None]).sum(1).max())
-                rank = 1 + max(ahead, outcome.prediction != prompt.targets)  # a tie isn't first place
-                found[prompt] = replace(outcome, logprob=own.sum().item(), rank=rank, log_probs=None)
+    found = ranked_answers(model, [test.wanted for test in tests] + [test.rival for test in tests])
 
     def row(test: _Test) -> dict[str, object]:
         wanted, rival = found[test.wanted], found[test.rival]

@@ -11,9 +11,10 @@ import torch
 
 from ffnmem.evidence.controls import Relations, control_facts, script_of, settle_controls
 from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.model.engine import batches, run
+from ffnmem.model.engine import batches
 from ffnmem.model.model import Model
 from ffnmem.model.prompts import Prompt, encode, encode_fact
+from ffnmem.model.reading import ranked_answers
 from ffnmem.model.tables import prediction, prompt_table
 from ffnmem.model.variants import Outcome, Variant
 from ffnmem.splitting import seed_for, splits
@@ -56,9 +57,9 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
                 None if outcome.rank == 1 else _rivals(model, p, outcome, relations[p.fact])
                 for p, outcome in zip(batch.prompts, own, strict=True)
             ]
-            results = iter(run(model, [Variant(rival) for listed in rivals for rival in listed or ()]))
+            results = ranked_answers(model, (rival for listed in rivals for rival in listed or ()))
             for outcome, listed in zip(own, rivals, strict=True):
-                best = max((next(results).logprob for _ in listed or ()), default=np.inf)
+                best = max((results[rival].logprob for rival in listed or ()), default=np.inf)
                 known.append(outcome.rank == 1 or outcome.logprob > best)
                 outcomes.append(replace(outcome, log_probs=None))
     return prompt_table(

@@ -1,6 +1,7 @@
-"""Common things to read from a model: a site in every layer, and neurons' means on ordinary text."""
+"""Common things to read from a model: answers, a site in every layer, and neurons' means on ordinary text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
@@ -8,13 +9,34 @@ from torch import Tensor
 
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.wording import language_of
-from ffnmem.model.engine import Batch, scan
+from ffnmem.model.engine import Batch, batches, scan
 from ffnmem.model.model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import At, Excerpt, Prompt, excerpts
-from ffnmem.model.variants import Read, Variant
+from ffnmem.model.variants import Outcome, Read, Variant
 
 States = dict[Site, Float[Tensor, "layer position unit"]]
+
+
+def ranked_answers(model: Model, prompts: Iterable[Prompt]) -> dict[Prompt, Outcome]:
+    """Each unchanged prompt's outcome, with its rank.
+
+    A wording's answers of one token, and in a masked model all of one length, need one pass between them.
+    """
+    sharing: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Prompt]] = {}
+    for prompt in prompts:
+        sharing.setdefault((prompt.ids, prompt.answer), []).append(prompt)
+    found = {}
+    for batch in batches(model, sorted((alike[0] for alike in sharing.values()), key=len)):
+        outcomes = batch.run(map(Variant, batch.prompts), ranks=True, distribution=True)
+        for first, outcome in zip(batch.prompts, outcomes, strict=True):
+            assert outcome.log_probs is not None
+            for prompt in sharing[first.ids, first.answer]:
+                own = outcome.log_probs[range(len(prompt.targets)), prompt.targets]
+                ahead = int((outcome.log_probs > own[:, None]).sum(1).max())
+                rank = 1 + max(ahead, outcome.prediction != prompt.targets)  # a tie isn't first place
+                found[prompt] = replace(outcome, logprob=sum(own.tolist()), rank=rank, log_probs=None)
+    return found
 
 
 def every_layer(model: Model, positions: Sequence[int], *sites: Site) -> list[Read]:

@@ -30,7 +30,7 @@ def distinct_facts(count: int) -> list[Fact]:
     facts = []
     for index, fact in enumerate(islice(cycle(bundled), count)):
         subject = f"{fact.subject} {index // len(bundled)}".removesuffix(" 0")
-        facts.append(replace(fact, subject=subject, paraphrases=(), id=str(index)))
+        facts.append(replace(fact.with_subject(subject), paraphrases=(), id=str(index)))
     return facts
 
 

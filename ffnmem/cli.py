@@ -59,8 +59,11 @@ def probe(
     if origin:
         print(origin, file=sys.stderr)
     result = ffnmem.probe(loaded, fact, corpus=texts, seed=seed)
-    print(result, end="\n\n", flush=True)
-    print(f"Report: {result.save(folder)}")
+    try:
+        print(result, end="\n\n", flush=True)
+    finally:  # a closed pipe, as after `| head`, mustn't cost the results
+        page = result.save(folder)
+    print(f"Report: {page}")
 
 
 @app.command()

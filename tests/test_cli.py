@@ -38,6 +38,14 @@ def test_probe_says_first_that_the_fact_is_unknown_and_saves_a_report(command, t
     assert (folder / "figures/verdict.png").exists()
 
 
+def test_probe_saves_its_results_though_its_reader_has_left(tiny_folder, tmp_path):
+    arguments = ["probe", "Rome is in", "--model", tiny_folder("gpt2"), "--out", tmp_path]
+    program = [sys.executable, "-c", "from ffnmem.cli import main; main()", *arguments]
+    with subprocess.Popen(program, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert (tmp_path / "report.html").exists()
+
+
 def test_a_probe_shows_users_text_as_text(tiny):
     page = ffnmem.probe(tiny("gpt2"), Fact("<b>$x$ is", "=1"))._repr_html_()
     assert "&lt;b&gt;$x$ is" in page

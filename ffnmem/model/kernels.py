@@ -16,8 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 Forward = Callable[..., Any]
 
-# torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors
+# with AVX-512. With AVX2 alone, MKL is the faster.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN keeps a kernel and its scratch memory for each of its last 1,024 shapes, and batches seldom repeat.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "32")

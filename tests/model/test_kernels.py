@@ -1,0 +1,28 @@
+"""Both matrix kernels are tested, whichever this processor is given."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ffnmem.model import kernels
+
+NEEDS_ONEDNN = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN is used on x86 alone"
+)
+
+
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("batch", [(1,), (3, 5), (0, 5)])
+def test_products_and_gradients_equal_torchs(onednn, transposed, batch, monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN", onednn)
+    seeded = torch.Generator().manual_seed(0)
+    x, weight, bias, upstream = (
+        torch.randn(shape, generator=seeded) for shape in [(*batch, 24), (40, 24), (40,), (*batch, 40)]
+    )
+    if transposed:
+        weight = weight.T.contiguous().T
+    x.requires_grad_()
+    found, expected = kernels.linear(x, weight, bias), F.linear(x, weight, bias)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, upstream) for y in (found, expected)))

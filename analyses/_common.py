@@ -32,7 +32,7 @@ from typing import Any, TypeVar
 
 import ffnmem
 from ffnmem.facts.corpus import bundled_corpus, read_corpus
-from ffnmem.pipeline import manifest
+from ffnmem.runs import manifest
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICK_FACTS = 24

@@ -4,10 +4,10 @@ import pandas as pd
 
 import ffnmem
 from ffnmem import Fact, Model
-from ffnmem.evidence.controls import Pool
-from ffnmem.evidence.gates import CleanGates, zeroing
-from ffnmem.evidence.locating import FACTS_AT_A_TIME, blocks, selector
-from ffnmem.evidence.verifying import Halves, Trial, halve, measure
+from ffnmem.localise.controls import Pool
+from ffnmem.localise.gates import CleanGates, zeroing
+from ffnmem.localise.locating import FACTS_AT_A_TIME, blocks, selector
+from ffnmem.localise.verifying import Halves, Trial, halve, measure
 
 SIZES = (1, 5, 20, 50, 200)
 HEADLINE = 50

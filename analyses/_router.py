@@ -11,14 +11,14 @@ from _wording import spread
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.evidence.chance import matched_random
-from ffnmem.evidence.statistics import summarise
-from ffnmem.model.engine import batches
-from ffnmem.model.neurons import pairs_by_fact
+from ffnmem.engine.batches import batches
+from ffnmem.engine.neurons import pairs_by_fact
+from ffnmem.engine.reading import read_site
+from ffnmem.engine.results import prompt_table
+from ffnmem.localise.chance import matched_random
 from ffnmem.model.prompts import encode
-from ffnmem.model.reading import read_site
-from ffnmem.model.tables import prompt_table
 from ffnmem.splitting import seed_for
+from ffnmem.statistics import summarise
 
 # GPT-2 parks attention on its first token. With a BOS there, blocking the subject doesn't remove that too.
 MODELS = {

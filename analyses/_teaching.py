@@ -12,7 +12,7 @@ import ffnmem
 from ffnmem import Fact, Model
 from ffnmem.model.prompts import Prompt, encode
 from ffnmem.model.quiet import quiet_libraries
-from ffnmem.pipeline.digest import digest
+from ffnmem.runs.keys import digest
 
 # By language: the pieces of a name, and for each relation four wordings and ten answers. All model-written.
 NAMES = {

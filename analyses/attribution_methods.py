@@ -13,12 +13,12 @@ from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem.attribution.verified import FEWEST_CANDIDATES
-from ffnmem.evidence.statistics import summarise
 from ffnmem.facts.selection import sample
 from ffnmem.model.prompts import encode
-from ffnmem.pipeline.reporting import Section
 from ffnmem.plot.theme import BLACK, GREY, PALETTE, themed
+from ffnmem.reports.pages import Section
 from ffnmem.splitting import seed_for
+from ffnmem.statistics import summarise
 
 # Each model's language, number of facts, and whether every neuron is zeroed.
 MODELS = {

@@ -10,8 +10,8 @@ from _wording import spread
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.evidence.statistics import summarise
 from ffnmem.interventions.windows import windows
+from ffnmem.statistics import summarise
 
 
 @dataclass(frozen=True)

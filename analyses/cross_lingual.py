@@ -7,12 +7,12 @@ from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.evidence.controls import Pool
-from ffnmem.evidence.gates import zeroing
-from ffnmem.evidence.sentences import NAMES
-from ffnmem.evidence.verdict import pooled
-from ffnmem.evidence.verifying import Trial, measure
-from ffnmem.model.neurons import pairs_by_fact
+from ffnmem.engine.neurons import pairs_by_fact
+from ffnmem.localise.controls import Pool
+from ffnmem.localise.gates import zeroing
+from ffnmem.localise.sentences import NAMES
+from ffnmem.localise.verdict import pooled
+from ffnmem.localise.verifying import Trial, measure
 from ffnmem.model.prompts import encode
 from ffnmem.plot.theme import axes, themed
 

@@ -10,9 +10,9 @@ from _editing_text import sections
 
 import ffnmem
 from ffnmem import Evaluation, Fact, Rewrite
-from ffnmem.editing.layers import default_layers
-from ffnmem.editing.moments import Ordinary
-from ffnmem.evidence.statistics import summarise
+from ffnmem.editing.covariance import Ordinary
+from ffnmem.editing.rome_memit import default_layers
+from ffnmem.statistics import summarise
 
 PAPER = {
     "Unedited (paper)": {"score": 33.4, "efficacy": 25.0, "paraphrase": 27.4, "neighborhood": 74.9},

@@ -12,8 +12,8 @@ from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.evidence.sentences import NAMES
-from ffnmem.evidence.verdict import pooled
+from ffnmem.localise.sentences import NAMES
+from ffnmem.localise.verdict import pooled
 from ffnmem.plot.theme import BLUE, GREEN, GREY, ORANGE, RED, themed
 from ffnmem.splitting import seed_for
 

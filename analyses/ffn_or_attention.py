@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.evidence.statistics import summarise
 from ffnmem.plot.theme import axes, themed
+from ffnmem.statistics import summarise
 
 SEEDS, PEOPLE, EPOCHS = 2, 25, 40
 PARTS = ("ffn", "attention", "keys", "values")

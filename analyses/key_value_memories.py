@@ -13,14 +13,14 @@ from scipy.stats import binomtest
 
 import ffnmem
 from ffnmem import Model, Section
-from ffnmem.evidence.statistics import interval
+from ffnmem.engine.batches import run, scan
+from ffnmem.engine.reading import every_layer
+from ffnmem.engine.unembedding import Readout, masked_text
+from ffnmem.engine.variants import Variant
 from ffnmem.memories.values import measure_rise
-from ffnmem.model.engine import run, scan
 from ffnmem.model.prompts import Excerpt, encode, excerpts
-from ffnmem.model.reading import every_layer
-from ffnmem.model.readout import Readout, masked_text
-from ffnmem.model.variants import Variant
 from ffnmem.plot.theme import BLUE, GREY, RED, themed
+from ffnmem.statistics import interval
 
 # Each model's corpus, its language, and how many of its texts are scanned and then sampled for predictions.
 SETTINGS = {

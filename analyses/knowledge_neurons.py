@@ -10,16 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
-from ffnmem.evidence.knowledge_neurons import knowledge_neurons
-from ffnmem.evidence.statistics import RESAMPLES
+from ffnmem.engine.batches import run
+from ffnmem.engine.neurons import as_pairs, change_neurons
+from ffnmem.engine.results import prompt_table
+from ffnmem.engine.variants import Variant
 from ffnmem.facts.selection import sample
-from ffnmem.model.engine import run
-from ffnmem.model.neurons import as_pairs, change_neurons
+from ffnmem.localise.knowledge_neurons import knowledge_neurons
 from ffnmem.model.prompts import encode
-from ffnmem.model.tables import prompt_table
-from ffnmem.model.variants import Variant
-from ffnmem.pipeline.reporting import Section
 from ffnmem.plot.theme import BLACK, BLUE, GREY, RED, axes, themed
+from ffnmem.reports.pages import Section
+from ffnmem.statistics import RESAMPLES
 
 FACTORS = {"zeroed": 0.0, "doubled": 2.0}
 # The selection uses only the largest scores, which a loose integral already has right.

@@ -12,8 +12,9 @@ from _timing import timed
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from ffnmem import Model
-from ffnmem.model import answers, engine, forward
-from ffnmem.model.variants import Variant
+from ffnmem.engine import answers, forward
+from ffnmem.engine import batches as engine
+from ffnmem.engine.variants import Variant
 
 LENGTHS = (1, 4, 8, 12, 16, 32, 64, 128, 256, 512)
 BATCH_TOKENS = 512

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import ffnmem
-from ffnmem.editing.lessons import Lesson, lessons, write_at
-from ffnmem.editing.moments import Ordinary
+from ffnmem.editing.covariance import Ordinary
 from ffnmem.editing.targets import KL_WEIGHT, descend
+from ffnmem.editing.training_prompts import Lesson, lessons, write_at
 from ffnmem.model.kernels import fast_forwards, overriding
 
 MODEL = "openai-community/gpt2"

@@ -7,9 +7,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 import ffnmem
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.variants import Change, Read, Variant
 from ffnmem.model.prompts import Prompt, encode
-from ffnmem.model.variants import Change, Read, Variant
 
 SETTLED = 0.001
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import ffnmem
-from ffnmem.interventions.tracing.corruption import corruption
 from ffnmem.interventions.windows import windows
 from ffnmem.model.kernels import fast_forwards, overriding
 from ffnmem.model.prompts import Prompt, encode
+from ffnmem.tracing.corruption import corruption
 
 NAME = "openai-community/gpt2"
 # The subject comes first, which is the dearest case: no position can be skipped.

@@ -53,7 +53,7 @@ def probe(
         print(f"Using {model}. Choose another with --model.", file=sys.stderr)
     loaded = ffnmem.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
 
-    from ffnmem.pipeline.asking import fact_for
+    from ffnmem.recipes.asking import fact_for
 
     fact, origin = fact_for(loaded, prompt, answer, subject)
     if origin:

@@ -6,7 +6,7 @@ import pytest
 
 import ffnmem
 from ffnmem import Fact, cli
-from ffnmem.pipeline.asking import fact_for
+from ffnmem.recipes.asking import fact_for
 from tests import planted
 
 

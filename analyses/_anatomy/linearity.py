@@ -15,10 +15,10 @@ from torch import Tensor
 import ffnmem
 from _anatomy.claim import CHINESE, CORPORA, ENGLISH, Claim, Models, language_of, short
 from ffnmem import Fact, Model
+from ffnmem.engine.batches import run
+from ffnmem.engine.variants import Read, Variant
 from ffnmem.interventions.linear import collapse, linearized
-from ffnmem.model.engine import run
 from ffnmem.model.prompts import excerpts
-from ffnmem.model.variants import Read, Variant
 from ffnmem.plot.theme import BLUE, GREY, themed
 
 FIT_TEXTS, TEST_TEXTS = {"en": 30, "zh": 7}, {"en": 10, "zh": 3}

@@ -14,12 +14,12 @@ from torch import Tensor
 import ffnmem
 from _anatomy.claim import CHINESE, ENGLISH, Claim, Models, language_of, short
 from ffnmem import Model
-from ffnmem.evidence.chance import matched_random
+from ffnmem.engine.batches import run
+from ffnmem.engine.neurons import change_neurons
+from ffnmem.engine.variants import Read, Variant
+from ffnmem.localise.chance import matched_random
 from ffnmem.memories.contrast import read_words
-from ffnmem.memories.selection import find_word
-from ffnmem.model.engine import run
-from ffnmem.model.neurons import change_neurons
-from ffnmem.model.variants import Read, Variant
+from ffnmem.memories.words import find_word
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, themed
 
 SENSES = tomllib.loads(Path(__file__).with_name("senses.toml").read_text("utf-8"))

@@ -15,11 +15,11 @@ from matplotlib.figure import Figure
 import ffnmem
 from _anatomy import twins
 from _anatomy.claim import CORPORA, Claim, Models, language_of, short
-from ffnmem.model.engine import scan
+from ffnmem.engine.batches import scan
+from ffnmem.engine.reading import ordinary_positions
 from ffnmem.model.prompts import Excerpt, excerpts
-from ffnmem.model.reading import ordinary_positions
-from ffnmem.pipeline.digest import digest
 from ffnmem.plot.theme import themed
+from ffnmem.runs.keys import digest
 
 TEXTS = {"en": 40, "zh": 10}
 RATES = (0.003, 0.03, 0.1)

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 import ffnmem
 from _anatomy.claim import CHINESE, Claim, Models, short
-from ffnmem.model.engine import run
+from ffnmem.engine.batches import run
+from ffnmem.engine.variants import Change, Read, Variant
 from ffnmem.model.prompts import excerpts
-from ffnmem.model.variants import Change, Read, Variant
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, axes, themed
 
 SENTENCE, WORD = "我爱吃苹果", "苹果"

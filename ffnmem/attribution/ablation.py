@@ -8,10 +8,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.reading import read_site
+from ffnmem.engine.variants import Change, Variant
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import read_site
-from ffnmem.model.variants import Change, Variant
 from ffnmem.progress import progress
 
 _VARIANTS_AT_A_TIME = 2**13

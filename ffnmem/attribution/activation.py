@@ -1,9 +1,9 @@
 """The activation itself as a score."""
 
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.reading import read_site
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import read_site
 
 
 def activation(batch: Batch[Prompt], request: Request) -> list[Scores]:

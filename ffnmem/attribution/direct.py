@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ffnmem.attribution.gradient import gradient
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.relevance import direct_paths
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.relevance import direct_paths
 
 
 def direct(batch: Batch[Prompt], request: Request) -> list[Scores]:

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.reading import every_layer
+from ffnmem.engine.variants import Variant
 from ffnmem.model.prompts import At, Prompt
-from ffnmem.model.reading import every_layer
-from ffnmem.model.variants import Variant
 
 Objective = Callable[[Prompt, Float[Tensor, "answer vocabulary"]], Float[Tensor, ""]]
 

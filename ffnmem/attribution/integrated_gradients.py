@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ffnmem.attribution.quadrature import Integral, Point, integrate
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.reading import every_layer
+from ffnmem.engine.variants import Change, Outcome, Read, Variant
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import every_layer
-from ffnmem.model.variants import Change, Outcome, Read, Variant
 
 # A probability's relative rounding error, in units of the dtype's epsilon, and at most.
 _NOISE, _MOST_NOISE = 128, 0.05

@@ -7,11 +7,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
-from ffnmem.model.model import Model
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.reading import States, read_sites
+from ffnmem.engine.relevance import stream_with
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.reading import States, read_sites
-from ffnmem.model.relevance import stream_with
 
 _STATES_AT_A_TIME = 150
 

@@ -16,13 +16,13 @@ from ffnmem.attribution.logprob_increase import logprob_increase
 from ffnmem.attribution.relp import relp
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.attribution.verified import verified
-from ffnmem.errors import check_choice, check_result
+from ffnmem.engine.batches import Batch, batches
+from ffnmem.engine.neurons import Neurons, pairs_by_fact
+from ffnmem.engine.results import prompt_table
 from ffnmem.facts.fact import Facts, as_facts
-from ffnmem.model.engine import Batch, batches
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons, pairs_by_fact
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import At, Prompt, encode
-from ffnmem.model.tables import prompt_table
+from ffnmem.validation import check_choice, check_result
 
 METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
     "verified": verified,

@@ -2,9 +2,9 @@
 
 from ffnmem.attribution.gradient import gradient
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.relevance import relevance_rules
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.relevance import relevance_rules
 
 
 def relp(batch: Batch[Prompt], request: Request) -> list[Scores]:

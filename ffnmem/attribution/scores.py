@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from torch import Tensor
 
-from ffnmem.errors import check_count, check_repeats
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import At, Prompt
+from ffnmem.validation import check_count, check_repeats
 
 
 @dataclass(frozen=True)

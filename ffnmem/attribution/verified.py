@@ -7,7 +7,7 @@ from torch import Tensor
 from ffnmem.attribution.ablation import zero_each
 from ffnmem.attribution.gradient import slopes
 from ffnmem.attribution.scores import Request, Scores
-from ffnmem.model.engine import Batch
+from ffnmem.engine.batches import Batch
 from ffnmem.model.prompts import Prompt
 
 CANDIDATES_PER_RESULT = 3

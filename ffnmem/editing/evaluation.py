@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from ffnmem.editing.lessons import Rewrites, as_rewrites
+from ffnmem.editing.edits import Edit, updated
 from ffnmem.editing.methods import Options, edits
-from ffnmem.editing.summary import Evaluation
-from ffnmem.editing.weights import Edit, updated
-from ffnmem.errors import as_list, check_count
+from ffnmem.editing.metrics import Evaluation
+from ffnmem.editing.training_prompts import Rewrites, as_rewrites
+from ffnmem.engine.batches import run
+from ffnmem.engine.decoding import continuations
+from ffnmem.engine.neurons import Neurons
+from ffnmem.engine.reading import ranked_answers
+from ffnmem.engine.results import prediction, prompt_table
+from ffnmem.engine.variants import Variant
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.wording import language_of
-from ffnmem.model.engine import run
-from ffnmem.model.generation import continuations
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Excerpt, Prompt, encode, encode_fact, excerpts
-from ffnmem.model.reading import ranked_answers
-from ffnmem.model.tables import prediction, prompt_table
-from ffnmem.model.variants import Variant
 from ffnmem.splitting import concatenate
+from ffnmem.validation import as_list, check_count
 
 _EXCERPT = 128
 

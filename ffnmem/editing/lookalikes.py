@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
-from ffnmem.editing.lessons import write_at
+from ffnmem.editing.training_prompts import write_at
 from ffnmem.facts.wording import is_chinese
 from ffnmem.model.kernels import linear
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt
 
 

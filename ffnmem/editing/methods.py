@@ -8,19 +8,18 @@ from numbers import Real
 
 import pandas as pd
 
-from ffnmem.editing.layers import Plan, default_layers, write_layers
-from ffnmem.editing.lessons import Rewrites, as_rewrites, lessons, write_at
-from ffnmem.editing.moments import Ordinary
-from ffnmem.editing.values import Located, optimise_values, swap_embeddings
-from ffnmem.editing.weights import Edit, Update, takes
-from ffnmem.errors import check_choice, check_count
-from ffnmem.evidence.locating import locate
+from ffnmem.editing.covariance import Ordinary
+from ffnmem.editing.edits import Edit, Update, takes
+from ffnmem.editing.neuron_edit import Located, optimise_values, swap_embeddings
+from ffnmem.editing.rome_memit import Plan, default_layers, write_layers
+from ffnmem.editing.training_prompts import Rewrites, as_rewrites, lessons, write_at
+from ffnmem.engine.neurons import Neurons, pairs_by_fact
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.rewrite import Rewrite
-from ffnmem.interventions.choices import indices
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons, pairs_by_fact
+from ffnmem.localise.locating import locate
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import first_prompt
+from ffnmem.validation import check_choice, check_count, indices
 
 logger = logging.getLogger("ffnmem")
 

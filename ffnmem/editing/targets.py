@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ffnmem.editing.lessons import Lesson, write_at
-from ffnmem.model.engine import Batch
-from ffnmem.model.model import Model
+from ffnmem.editing.training_prompts import Lesson, write_at
+from ffnmem.engine.batches import Batch
+from ffnmem.engine.variants import Change, Outcome, Read, Variant
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.variants import Change, Outcome, Read, Variant
 from ffnmem.progress import progress
 
 KL_WEIGHT = 0.0625

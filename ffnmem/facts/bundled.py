@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Iterator
 from importlib.resources import files
 
-from ffnmem.errors import check_choice
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.wording import fill_subject
+from ffnmem.validation import check_choice
 
 DATA = files("ffnmem.facts") / "data"
 _LANGUAGES = {"en": "en", "zh": "zh", "zh-hans": "zh", "zh-cn": "zh"}

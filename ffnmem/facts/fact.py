@@ -4,10 +4,10 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
-from ffnmem.errors import as_list
 from ffnmem.facts.wording import ANSWER_FIRST, ANSWER_MARK, SUBJECT_MARK, fill, fill_subject, mark_subject
+from ffnmem.validation import as_list
 
 
 class _DerivedId(str):
@@ -19,7 +19,9 @@ class Fact:
     """A prompt and its answer.
 
     In the prompt and its paraphrases `[X]` or `{}` stands for the subject, and `[Y]`, `[MASK]` or `<mask>`
-    for the answer, which otherwise comes last. The default `id` derives from the content.
+    for the answer, which otherwise comes last. `aliases` are other ways to write the answer, and count with
+    it. `against` is a rival answer: scores and effects are then of log p(answer) − log p(rival). The default
+    `id` derives from the content.
     """
 
     prompt: str
@@ -29,19 +31,27 @@ class Fact:
     relation: str | None = None
     paraphrases: Sequence[str] = ()
     language: str | None = None
+    aliases: Sequence[str] = ()
+    against: str | None = None
     id: str = ""
 
     def __post_init__(self) -> None:
-        paraphrases = (self.paraphrases,) if isinstance(self.paraphrases, str) else self.paraphrases
-        object.__setattr__(self, "paraphrases", () if paraphrases is None else tuple(paraphrases))
+        for name in ("paraphrases", "aliases"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, () if given is None else tuple(as_list(given)))
         for name in ("relation", "language"):
             if getattr(self, name) is not None:
                 _text(getattr(self, name), f"The {name} of {self.prompt!r}")
         for prompt in (self.prompt, *self.paraphrases):
             _check_prompt(prompt, self.subject)
         object.__setattr__(self, "answer", _text(self.answer, f"The answer to {self.prompt!r}"))
-        if self.subject is not None:
-            object.__setattr__(self, "subject", _text(self.subject, f"The subject of {self.prompt!r}"))
+        for name, word in (("subject", "subject"), ("against", "rival answer")):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _text(given, f"The {word} of {self.prompt!r}"))
+        aliases = dict.fromkeys(_text(alias, f"An alias of {self.answer!r}") for alias in self.aliases)
+        object.__setattr__(self, "aliases", tuple(alias for alias in aliases if alias != self.answer))
+        if self.against in (self.answer, *self.aliases):
+            raise ValueError(f"The rival answer to {self.prompt!r} is the answer itself, {self.against!r}.")
         derive = self.id in ("", None) or isinstance(self.id, _DerivedId)
         object.__setattr__(self, "id", self._derived_id() if derive else str(self.id))
 
@@ -58,18 +68,16 @@ class Fact:
         usable = [prompt for prompt in marked if SUBJECT_MARK.search(prompt)]
         if not usable:
             raise ValueError(f"The subject {self.subject!r} is not in the prompt {self.prompt!r}.")
-        return Fact(
-            usable[0],
-            self.answer,
-            subject=subject,
-            relation=self.relation,
-            paraphrases=usable[1:],
-            language=self.language,
-        )
+        return replace(self, prompt=usable[0], subject=subject, paraphrases=usable[1:], id="")
+
+    def with_answer(self, answer: str) -> "Fact":
+        """The same wordings with another answer, and without the old one's aliases or rival."""
+        return replace(self, answer=answer, aliases=(), against=None)
 
     def _derived_id(self) -> str:
         name = f"{fill_subject(self.prompt, self.subject).strip()} → {self.answer}"
         details = [self.subject, self.relation, self.language, self.paraphrases]
+        details += [self.aliases, self.against] if self.aliases or self.against else []
         if any(details) or self.prompt != self.prompt.strip():
             content = json.dumps([self.prompt, *details], default=str)
             name += " #" + hashlib.sha256(content.encode()).hexdigest()[:6]

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ffnmem.errors import check_choice
 from ffnmem.facts.cells import Row, as_text, located
 from ffnmem.facts.entry import Dropped, Entry
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.files import all_rows, read_rows, visible
 from ffnmem.facts.wording import is_chinese
+from ffnmem.validation import check_choice
 
 
 def _pararel(folder: Path, language: str | None, dropped: Dropped) -> Iterator[Entry]:

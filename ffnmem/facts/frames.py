@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from ffnmem.errors import check_choice
 from ffnmem.facts.cells import Row
 from ffnmem.facts.files import READERS, first_line
+from ffnmem.validation import check_choice
 
 
 def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[Row]:

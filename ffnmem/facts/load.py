@@ -4,13 +4,13 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ffnmem.errors import check_count
 from ffnmem.facts.cells import located
 from ffnmem.facts.entry import DUPLICATES, Dropped, Entry
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.selection import of_relations, sample
 from ffnmem.facts.sources import Source, read_entries, source_name
+from ffnmem.validation import check_count
 
 logger = logging.getLogger("ffnmem")
 

@@ -1,7 +1,7 @@
 """A rewrite: a fact and the answer that an edit should give it."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 
 from ffnmem.facts.fact import Fact
 
@@ -41,4 +41,4 @@ class Rewrite:
     @property
     def new_fact(self) -> Fact:
         """The fact as it should read after the edit."""
-        return replace(self.fact, answer=self.new_answer)
+        return self.fact.with_answer(self.new_answer)

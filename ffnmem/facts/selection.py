@@ -4,8 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ffnmem.errors import as_list, check_choice
 from ffnmem.facts.fact import Fact
+from ffnmem.validation import as_list, check_choice
 
 
 def of_relations(facts: list[Fact], relations: str | Iterable[str] | None) -> list[Fact]:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from ffnmem.model.engine import batches
-from ffnmem.model.model import Model
+from ffnmem.engine.batches import batches
+from ffnmem.engine.results import prediction, prompt_table
+from ffnmem.engine.variants import Outcome, Variant
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt
-from ffnmem.model.tables import prediction, prompt_table
-from ffnmem.model.variants import Outcome, Variant
 
 
 def measure(model: Model, prompts: Sequence[Prompt], changed: Callable[[Prompt], Variant]) -> pd.DataFrame:

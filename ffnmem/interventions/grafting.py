@@ -7,15 +7,15 @@ from typing import get_args
 import pandas as pd
 from torch import nn
 
+from ffnmem.engine.batches import run
+from ffnmem.engine.variants import Variant
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import Layers, chosen, layers_or_all
 from ffnmem.interventions.effects import effect_table
-from ffnmem.model.engine import run
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
+from ffnmem.model.parameters import Part, borrowing, size_of, weights_of
 from ffnmem.model.prompts import encode
-from ffnmem.model.variants import Variant
-from ffnmem.model.weights import Part, borrowing, size_of, weights_of
 from ffnmem.progress import progress
+from ffnmem.validation import Layers, chosen, layers_or_all
 
 Parts = Part | Iterable[Part] | Mapping[Part, Layers]
 Piece = tuple[Part, int]

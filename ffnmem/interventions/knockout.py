@@ -10,18 +10,17 @@ import torch
 from jaxtyping import Int
 from numpy import ndarray
 
-from ffnmem.errors import as_list, check_choice
+from ffnmem.engine.batches import Batch, batches
+from ffnmem.engine.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.engine.reading import every_layer
+from ffnmem.engine.variants import Cut, Outcome, Variant
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import Layers, indices
 from ffnmem.interventions.effects import effect_table
 from ffnmem.interventions.windows import windows
-from ffnmem.model.engine import Batch, batches
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import At, Prompt, encode
-from ffnmem.model.reading import every_layer
-from ffnmem.model.variants import Cut, Outcome, Variant
 from ffnmem.progress import progress
+from ffnmem.validation import Layers, as_list, check_choice, indices
 
 Places = At | Literal["others"] | int | Iterable[int]
 

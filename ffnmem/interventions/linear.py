@@ -11,18 +11,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ffnmem.engine.batches import run, scan
+from ffnmem.engine.reading import ordinary_positions, ordinary_text
+from ffnmem.engine.variants import Outcome, Variant
 from ffnmem.facts.corpus import Corpus, read_corpus
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.choices import Layers, layers_or_all
 from ffnmem.interventions.effects import effect_table
-from ffnmem.model.engine import run, scan
 from ffnmem.model.kernels import matrix
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Excerpt, Prompt, encode, excerpts
-from ffnmem.model.reading import ordinary_positions, ordinary_text
-from ffnmem.model.variants import Outcome, Variant
 from ffnmem.splitting import splits
+from ffnmem.validation import Layers, layers_or_all
 
 # Each input of the nonlinearity: the column of its slope, and the projection that makes it.
 _INPUTS: dict[Site, tuple[str, str]] = {"up": ("slope", "mlp.in"), "gate": ("gate_slope", "mlp.gate")}

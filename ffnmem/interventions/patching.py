@@ -7,15 +7,15 @@ from jaxtyping import Float, Int
 from numpy import ndarray
 from torch import Tensor
 
+from ffnmem.engine.batches import batches
+from ffnmem.engine.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.engine.reading import read_site
+from ffnmem.engine.variants import Variant
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.interventions.effects import measure
 from ffnmem.model.alignment import matching
-from ffnmem.model.engine import batches
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import At, Prompt, encode, encode_fact
-from ffnmem.model.reading import read_site
-from ffnmem.model.variants import Variant
 
 
 def patch(model: Model, fact: Facts, source: Fact, neurons: Neurons, *, at: At = "answer") -> pd.DataFrame:

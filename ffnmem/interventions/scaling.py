@@ -9,15 +9,15 @@ from typing import Literal
 import pandas as pd
 from torch import Tensor
 
-from ffnmem.errors import check_choice
+from ffnmem.engine.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.engine.reading import mean_activations, ordinary_text
+from ffnmem.engine.variants import Variant
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Facts
 from ffnmem.interventions.effects import measure
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons, change_neurons, pairs_by_fact
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import At, Prompt, encode
-from ffnmem.model.reading import mean_activations, ordinary_text
-from ffnmem.model.variants import Variant
+from ffnmem.validation import check_choice
 
 
 def ablate(

@@ -2,12 +2,12 @@
 
 import pandas as pd
 
+from ffnmem.engine.batches import run
+from ffnmem.engine.results import prediction, prompt_table
+from ffnmem.engine.variants import Variant
 from ffnmem.facts.fact import Facts
-from ffnmem.model.engine import run
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import encode
-from ffnmem.model.tables import prediction, prompt_table
-from ffnmem.model.variants import Variant
 
 
 def score(model: Model, facts: Facts) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Windows of neighbouring layers."""
 
-from ffnmem.errors import check_count
+from ffnmem.validation import check_count
 
 # Meng et al. and Geva et al. take about ten of GPT-2 XL's 48 layers.
 _LAYERS_PER_WINDOW_LAYER = 5

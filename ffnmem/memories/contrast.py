@@ -9,13 +9,13 @@ from jaxtyping import Float
 from scipy.stats import rankdata
 from torch import Tensor
 
-from ffnmem.errors import check_count, check_repeats
-from ffnmem.memories.selection import find_word
-from ffnmem.model.engine import scan
-from ffnmem.model.model import Model
+from ffnmem.engine.batches import scan
+from ffnmem.memories.words import find_word
+from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Excerpt
 from ffnmem.splitting import splits
+from ffnmem.validation import check_count, check_repeats
 
 _SHUFFLES_AT_A_TIME = 50
 _TINY = 1e-12

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ffnmem.errors import check_count, check_result
+from ffnmem.engine.neurons import Neurons
 from ffnmem.facts.corpus import Corpus, read_corpus
-from ffnmem.memories.selection import pairs_or_all
-from ffnmem.memories.stretch import Search, Stretch, stretches
+from ffnmem.memories.corpus_scan import Search, Stretch, stretches
 from ffnmem.memories.tally import Tally, join
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons
+from ffnmem.memories.words import pairs_or_all
+from ffnmem.model.language_model import Model
 from ffnmem.progress import progress
 from ffnmem.splitting import Arguments, splits
+from ffnmem.validation import check_count, check_result
 
 MOST_SHADED = 1000
 

@@ -8,18 +8,18 @@ import torch
 from jaxtyping import Float, Int
 from numpy import ndarray
 
-from ffnmem.errors import check_choice, check_count, check_result
+from ffnmem.engine.batches import batches
+from ffnmem.engine.neurons import Neurons
+from ffnmem.engine.unembedding import Readout, masked_text
+from ffnmem.engine.variants import Change, Variant
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Facts
-from ffnmem.memories.selection import pairs_or_all
-from ffnmem.model.engine import batches
-from ffnmem.model.model import Model
-from ffnmem.model.neurons import Neurons
+from ffnmem.memories.words import pairs_or_all
+from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode
-from ffnmem.model.readout import Readout, masked_text
-from ffnmem.model.variants import Change, Variant
 from ffnmem.progress import progress
 from ffnmem.splitting import splits
+from ffnmem.validation import check_choice, check_count, check_result
 
 _DIRECTIONS = {"promoted": ["promoted"], "suppressed": ["suppressed"], "both": ["promoted", "suppressed"]}
 _CHECKED_AT_A_TIME = 128

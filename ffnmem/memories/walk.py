@@ -3,15 +3,15 @@
 import numpy as np
 import pandas as pd
 
-from ffnmem.errors import check_count
-from ffnmem.memories.selection import find_word
-from ffnmem.model.engine import run
-from ffnmem.model.model import Model
+from ffnmem.engine.batches import run
+from ffnmem.engine.neurons import as_pairs
+from ffnmem.engine.unembedding import norm_after_ffn
+from ffnmem.engine.variants import Read, Variant
+from ffnmem.memories.words import find_word
+from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.neurons import as_pairs
-from ffnmem.model.readout import norm_after_ffn
-from ffnmem.model.variants import Read, Variant
 from ffnmem.splitting import splits
+from ffnmem.validation import check_count
 
 
 @splits(whole=True)

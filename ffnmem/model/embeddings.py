@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
 
 
 def word_embeddings(model: Model, ids: Sequence[int]) -> Float[Tensor, "token model"]:

@@ -8,11 +8,11 @@ from typing import Literal, get_args
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.errors import NothingToRun, check_choice
 from ffnmem.facts.fact import Fact, Facts, as_facts, skipped_prompts
 from ffnmem.facts.wording import ANSWER_FIRST, Sentence, Span, fill
-from ffnmem.model.model import Model
+from ffnmem.model.language_model import Model
 from ffnmem.model.vocabulary import Vocabulary
+from ffnmem.validation import NothingToRun, check_choice
 
 At = Literal["answer", "subject", "subject_last", "all"]
 

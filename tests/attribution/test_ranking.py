@@ -98,7 +98,7 @@ def test_mistakes_are_named(options, message, tiny):
 
 def test_a_request_past_a_limit_is_refused_before_any_text_is_read(tiny, monkeypatch):
     monkeypatch.setattr("ffnmem.attribution.ranking.encode", None)
-    monkeypatch.setattr("ffnmem.errors.MOST_ROWS", 100)
+    monkeypatch.setattr("ffnmem.validation.MOST_ROWS", 100)
     fact = ffnmem.Fact("It is", "Paris")
     with pytest.raises(ValueError, match="Lower top_k"):
         ffnmem.attribute(tiny("gpt2"), fact, top_k=None)

@@ -8,11 +8,12 @@ import torch
 
 import ffnmem
 from ffnmem import Fact, Rewrite
-from ffnmem.editing import targets, values
-from ffnmem.editing.lessons import lessons, write_at
+from ffnmem.editing import neuron_edit as values
+from ffnmem.editing import targets
+from ffnmem.editing.covariance import Ordinary
+from ffnmem.editing.least_squares import mean_states
 from ffnmem.editing.lookalikes import lookalikes
-from ffnmem.editing.moments import Ordinary
-from ffnmem.editing.solving import mean_states
+from ffnmem.editing.training_prompts import lessons, write_at
 from ffnmem.facts.corpus import bundled_corpus
 from tests import planted
 from tests.tiny import ARCHITECTURES

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ffnmem.editing.solving import solve
+from ffnmem.editing.least_squares import solve
 
 
 def problem(seed, count):

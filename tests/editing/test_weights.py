@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import ffnmem
 from ffnmem import Edit, Fact
-from ffnmem.editing.weights import Update
+from ffnmem.editing.edits import Update
 from ffnmem.model.prompts import encode
 from tests.oracle import Oracle
 from tests.tiny import ARCHITECTURES

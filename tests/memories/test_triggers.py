@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import ffnmem
 from ffnmem.facts.corpus import bundled_corpus
-from ffnmem.memories import stretch
-from ffnmem.memories.leaders import BLOCK, Leaders
+from ffnmem.memories import corpus_scan
+from ffnmem.memories.top_k import BLOCK, Leaders
 from ffnmem.model.prompts import Passage
 from tests.tiny import CONTEXT
 
@@ -36,7 +36,7 @@ def test_triggers_equal_brute_force_whatever_the_batching(
     tiny, oracle, monkeypatch, architecture, tokens, memory
 ):
     model = tiny(architecture)
-    monkeypatch.setattr(stretch, "TOKENS", tokens)
+    monkeypatch.setattr(corpus_scan, "TOKENS", tokens)
     monkeypatch.setattr(model, "memory", memory)
     table = ffnmem.find_triggers(model, None, iter(TEXTS), top_k=4)
     places, values = brute_force(oracle(architecture), TEXTS)
@@ -73,7 +73,7 @@ def test_leaders_break_ties_by_place_in_any_order_of_arrival(seed, top_k, blocks
 @pytest.mark.parametrize("tokens", [32_768, 10])
 def test_equal_texts_tie_whatever_their_rounding(tiny, monkeypatch, architecture, tokens):
     model, generator = tiny(architecture), torch.Generator().manual_seed(0)
-    monkeypatch.setattr(stretch, "TOKENS", tokens)
+    monkeypatch.setattr(corpus_scan, "TOKENS", tokens)
     with model.network.hook("up", 0, lambda x: x + 1e-6 * torch.randn(x.shape, generator=generator)):
         table = ffnmem.find_triggers(model, None, ["The capital of France"] * 6, top_k=4)
     assert list(table["text"]) == [0, 1, 2, 3] * 3 * 48
@@ -81,7 +81,7 @@ def test_equal_texts_tie_whatever_their_rounding(tiny, monkeypatch, architecture
 
 def test_a_silent_neuron_is_dead_and_its_ties_go_to_the_earliest_tokens(tiny, monkeypatch):
     model = tiny("gpt2")
-    monkeypatch.setattr(stretch, "TOKENS", 60)
+    monkeypatch.setattr(corpus_scan, "TOKENS", 60)
     with model.network.hook("neurons", 1, lambda x: x * (torch.arange(x.shape[-1]) != 7)):
         table = ffnmem.find_triggers(model, [(1, 7), (1, 8)], TEXTS, top_k=3)
     assert list(table["dead"]) == [True] * 3 + [False] * 3
@@ -91,7 +91,7 @@ def test_a_silent_neuron_is_dead_and_its_ties_go_to_the_earliest_tokens(tiny, mo
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "roberta"])
 def test_a_text_past_the_context_is_read_to_its_end_and_each_token_once(tiny, monkeypatch, architecture):
     model, text = tiny(architecture), " ".join(bundled_corpus("en")[:4])
-    monkeypatch.setattr(stretch, "TOKENS", 200)
+    monkeypatch.setattr(corpus_scan, "TOKENS", 200)
     count = len(model.vocabulary.split(text)[0])
     assert count > 3 * CONTEXT
     table = ffnmem.find_triggers(model, [(1, 1)], ["x", text], top_k=1000).query("text == 1")
@@ -131,7 +131,7 @@ def test_a_run_merges_its_chunks_and_resumes(tiny, tmp_path, shading):
 
 
 def test_what_is_remembered_does_not_grow_with_the_corpus(tiny, monkeypatch):
-    monkeypatch.setattr(stretch, "TOKENS", 200)
+    monkeypatch.setattr(corpus_scan, "TOKENS", 200)
     part = ffnmem.find_triggers.splitting.part
     tally = part(tiny("gpt2"), [(0, 1)], TEXTS * 3, top_k=2, threshold=0, lowest=False, shading=False)
     assert (len(tally.best), len(tally.places), tally.texts) == (2, 2, 3 * len(TEXTS))

@@ -1,0 +1,161 @@
+"""What an edit must leave alone: ordinary text, and the second moment of the neurons' activations on it."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import cycle, islice, zip_longest
+from pathlib import Path
+
+import torch
+import xxhash
+from jaxtyping import Float
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+import ffnmem
+from ffnmem.engine.batches import scan
+from ffnmem.engine.decoding import continuations
+from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
+from ffnmem.model.kernels import linear
+from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import Excerpt, excerpts
+from ffnmem.validation import check_count
+
+CORPUS_TOKENS = 100_000
+SAMPLED_TOKENS_PER_NEURON = 6
+# Mean squares are far fewer numbers than a whole moment, and need every layer to be run.
+_MEAN_SQUARE_TOKENS = 8192
+_EXCERPT = 64
+_SHRINKAGE = 0.5
+_SENTENCE_START = re.compile(r"(?:^|(?<=[.!?] ))[A-Z]\w* \w+|(?:^|(?<=[。！？]))\w{3}", re.MULTILINE)
+
+logger = logging.getLogger("ffnmem")
+
+
+class Ordinary:
+    """The first `tokens` tokens of a corpus, or of text that the model samples, and statistics on them.
+
+    It belongs to the weights that the model has when it is made. All that it computes is cached on disk.
+    """
+
+    def __init__(self, model: Model, corpus: Corpus | None, tokens: int | None = None) -> None:
+        if corpus is None and model.masked:
+            raise ValueError(
+                f"{model.name} is a masked model, which can't sample text, so editing it needs corpus=. "
+                "Pass your own texts, or the package's few pages: corpus=ffnmem.read_corpus(None)."
+            )
+        if tokens is None:
+            tokens = SAMPLED_TOKENS_PER_NEURON * model.n_neurons if corpus is None else CORPUS_TOKENS
+        check_count("corpus_tokens", tokens)
+        self.model, self._fingerprint = model, model.fingerprint()
+        texts = self._sample(tokens) if corpus is None else read_corpus(corpus)
+        self.excerpts = _first(excerpts(model, texts, length=_EXCERPT), tokens)
+        if not self.excerpts:
+            raise ValueError(f"The corpus holds no token that {model.name} reads.")
+        self._roots: dict[int, Tensor] = {}
+
+    def roots(self, layers: Sequence[int]) -> list[Float[Tensor, "neuron neuron"]]:
+        """Each layer's lower Cholesky factor of the shrunk second moment E[k kᵀ] of its activations."""
+        if missing := [layer for layer in layers if layer not in self._roots]:
+            moments = self._means("moment", self.excerpts, missing, lambda rows: linear(rows.T, rows.T))
+            for layer, moment in zip(missing, moments, strict=True):
+                moment.diagonal().copy_(self._shrunk(moment.diagonal(), self.excerpts))
+                self._roots[layer] = torch.linalg.cholesky(moment)
+        return [self._roots[layer] for layer in layers]
+
+    @cached_property
+    def mean_squares(self) -> list[Float[Tensor, " neuron"]]:
+        """The diagonal of each layer's shrunk second moment."""
+        some = _first(self.excerpts, _MEAN_SQUARE_TOKENS)
+        means = self._means("squares", some, range(self.model.n_layers), lambda rows: rows.square().sum(0))
+        return [self._shrunk(mean, some) for mean in means]
+
+    def _shrunk(self, diagonal: Float[Tensor, " neuron"], texts: list[Excerpt]) -> Float[Tensor, " neuron"]:
+        """Raise the diagonal, the more the less text there is: unseen directions must not look free to use.
+
+        Each entry also grows by a share of itself, which keeps the factorisation sound in fp32 beside the
+        few neurons whose activations dwarf all others.
+        """
+        share = _SHRINKAGE * len(diagonal) / (len(diagonal) + sum(map(len, texts)))
+        typical = diagonal.clamp(max=diagonal.quantile(0.99)).mean().clamp(min=1e-12)
+        return diagonal * (1 + 1e-3) + share * typical
+
+    def _means(
+        self, name: str, texts: list[Excerpt], layers: Iterable[int], total: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        """Each layer's mean of `total` per token, from the cache or else from one pass over the texts.
+
+        Special tokens and first positions count too: a model breaks when an edit moves their states.
+        """
+        ids = [text.ids for text in texts]
+        paths = {layer: self._path(f"{name}-{layer}", ids) for layer in layers}
+        found = {layer: mean for layer, path in paths.items() if (mean := _recall(path)) is not None}
+        sums: dict[int, Tensor] = {}
+
+        def add(rows: Sequence[Excerpt], layer: int, activations: Tensor) -> None:
+            real = torch.cat([row[: len(text)] for text, row in zip(rows, activations, strict=True)])
+            part = total(real.float())
+            sums[layer] = sums[layer].add_(part) if layer in sums else part
+
+        if missing := paths.keys() - found.keys():
+            scan(self.model, texts, add, layers=missing)
+        for layer in missing:
+            found[layer] = (sums.pop(layer) / sum(map(len, texts))).cpu()
+            if not found[layer].isfinite().all():
+                raise ValueError(f"{self.model.name} overflowed in {self.model.dtype}. Load it in float32.")
+            _keep(paths[layer], found[layer])
+        return [found[layer] for layer in paths]
+
+    def _sample(self, tokens: int) -> list[str]:
+        """Continue the first words of the package's sentences, so that both its languages are protected."""
+        path = self._path("sample", tokens)
+        if (kept := _recall(path)) is None:
+            model = self.model
+            starts = [_SENTENCE_START.findall("\n".join(bundled_corpus(code))) for code in ("en", "zh")]
+            mixed = filter(None, (start for pair in zip_longest(*starts) for start in pair))
+            openings = [e.ids for e in excerpts(model, islice(cycle(mixed), -(-tokens // _EXCERPT)))]
+            rest = continuations(model, openings, _EXCERPT - min(map(len, openings)), seed=0)
+            whole = [[*opening, *more] for opening, more in zip(openings, rest, strict=True)]
+            texts = model.vocabulary.tokenizer.backend_tokenizer.decode_batch(whole, skip_special_tokens=True)
+            kept = torch.tensor(list(json.dumps(texts).encode()), dtype=torch.uint8)
+            _keep(path, kept)
+        return json.loads(kept.numpy().tobytes())
+
+    def _path(self, name: str, text: object) -> Path:
+        key = xxhash.xxh3_128_hexdigest(json.dumps([ffnmem.__version__, self._fingerprint, text]).encode())
+        return cache_folder() / f"{key}-{name}.safetensors"
+
+
+def cache_folder() -> Path:
+    """`$FFNMEM_CACHE`, or else `ffnmem` in the user's cache folder."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("FFNMEM_CACHE") or shared / "ffnmem").expanduser()
+
+
+def _first(texts: Iterable[Excerpt], tokens: int) -> list[Excerpt]:
+    kept = []
+    for text in texts:
+        kept.append(text)
+        if (tokens := tokens - len(text)) <= 0:
+            break
+    return kept
+
+
+def _recall(path: Path) -> Tensor | None:
+    try:
+        return load_file(path)["kept"].clone()
+    except (OSError, SafetensorError, KeyError):
+        return None
+
+
+def _keep(path: Path, tensor: Tensor) -> None:
+    """safetensors writes a temporary file and renames it, so no reader meets half a file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file({"kept": tensor.contiguous()}, path)
+    except (OSError, SafetensorError) as error:
+        logger.warning(f"Can't cache in {path.parent}, so the next edit will read the text again: {error}")

@@ -1,0 +1,119 @@
+"""The prompts from which an edit learns: a rewrite's own, bare and after unrelated text.
+
+Paraphrases and neighbours take no part, so that they can test the edit.
+"""
+
+import random
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ffnmem.editing.covariance import Ordinary
+from ffnmem.facts.fact import Fact
+from ffnmem.facts.rewrite import Rewrite
+from ffnmem.facts.wording import fill, is_chinese, mark_subject
+from ffnmem.model.prompts import Prompt, first_prompt
+from ffnmem.validation import as_list
+
+Rewrites = Rewrite | Iterable[Rewrite]
+
+_PREFIX_TOKENS = (5, 10)
+# What would read as a prompt's mark, or is only part of a character.
+_NOT_PROSE = re.compile(r"[\[\]{}<>_［］【】｛｝＿\ufffd\s]+")
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """What to teach about one subject: `prompts` end in the new answers, and `essence` must stay as it is.
+
+    Rewrites of one subject share a lesson, because they share a key, and one key can have only one value.
+    """
+
+    rewrites: tuple[Rewrite, ...]
+    prompts: tuple[Prompt, ...]
+    essence: tuple[Prompt, ...]
+
+    @cached_property
+    def sites(self) -> list[list[Prompt]]:
+        """The prompts in groups that share one key and one target. All but those that `write_at` moves do."""
+        groups: dict[tuple[int, ...], list[Prompt]] = {(): []}
+        for prompt in self.prompts:
+            groups.setdefault(prompt.ids[:2] if _opens_text(prompt) else (), []).append(prompt)
+        return list(groups.values())
+
+
+def write_at(prompt: Prompt) -> int:
+    """The subject's last token or, if that is a text's very first, the next one.
+
+    A causal model parks its attention on the first position, whose state is huge and nearly the same for any
+    token. Writing there does nothing, or breaks every text.
+    """
+    return min(1, len(prompt) - 1) if _opens_text(prompt) else prompt.positions("subject_last")[0]
+
+
+def _opens_text(prompt: Prompt) -> bool:
+    return prompt.subject == (0,)
+
+
+def as_rewrites(rewrites: Rewrites) -> list[Rewrite]:
+    """One rewrite or any iterable of them, as a list without repeats or contradictions."""
+    listed = as_list(rewrites)
+    if not listed:
+        raise ValueError("No rewrites were given.")
+    answers: dict[str, str] = {}
+    for rewrite in listed:
+        if not isinstance(rewrite, Rewrite):
+            raise ValueError(f"Expected Rewrite(fact, new_answer), not {rewrite!r:.80}.")
+        prompt = rewrite.fact.prompts[0]
+        if answers.setdefault(prompt, rewrite.new_answer) != rewrite.new_answer:
+            raise ValueError(
+                f"{prompt!r} is given two new answers: {answers[prompt]!r}, {rewrite.new_answer!r}."
+            )
+    return list(dict.fromkeys(listed))
+
+
+def lessons(ordinary: Ordinary, rewrites: Sequence[Rewrite], *, prefixes: int, seed: int) -> list[Lesson]:
+    """One lesson a subject, in which each rewrite's prompt stands bare and after each of `prefixes` texts."""
+    model = ordinary.model
+    openings = {chinese: _prefixes(ordinary, prefixes, seed, chinese) for chinese in (False, True)}
+    by_subject: dict[str, list[Rewrite]] = {}
+    for rewrite in rewrites:
+        by_subject.setdefault(rewrite.fact.subject or rewrite.fact.id, []).append(rewrite)
+
+    def after(prefix: str, wording: str, fact: Fact) -> Prompt:
+        marked = wording if fact.subject is None else mark_subject(wording, fact.subject)
+        return first_prompt(model, replace(fact, prompt=prefix + marked, paraphrases=()))
+
+    def lesson(own: list[Rewrite]) -> Lesson:
+        prompts = []
+        for fact in (rewrite.new_fact for rewrite in own):
+            bare = first_prompt(model, fact)
+            wording = (fact.prompt, *fact.paraphrases)[bare.wording]
+            chinese = is_chinese(fill(wording, fact.answer, fact.subject).text)
+            prompts += [bare, *(after(prefix, wording, fact) for prefix in openings[chinese])]
+        if not bare.subject:
+            return Lesson(tuple(own), tuple(prompts), ())
+        is_a = Fact(*(("[X]是一个", "人") if chinese else ("[X] is a", "a")), subject=fact.subject)
+        essence = first_prompt(model, is_a)
+        if _opens_text(essence):
+            essence = after(openings[chinese][0], is_a.prompt, is_a)
+        return Lesson(tuple(own), tuple(prompts), (essence,))
+
+    return [lesson(own) for own in by_subject.values()]
+
+
+def _prefixes(ordinary: Ordinary, count: int, seed: int, chinese: bool) -> list[str]:
+    """The first tokens of ordinary texts, in the prompt's script if there are any, with a full stop."""
+    texts = [
+        text for text in ordinary.excerpts if len(text.spans) >= max(_PREFIX_TOKENS)
+    ] or ordinary.excerpts
+    texts = [text for text in texts if is_chinese("".join(text.tokens)) == chinese] or texts
+    drawn = random.Random(int(seed)).sample(texts, min(count, len(texts)))
+    prefixes = []
+    for number in range(count):
+        text = drawn[number % len(drawn)]
+        spans = text.spans[: _PREFIX_TOKENS[number % len(_PREFIX_TOKENS)]]
+        words = _NOT_PROSE.sub(" ", text.text[spans[0][0] : spans[-1][1]]).strip()
+        prefixes.append(words + ("。" if chinese else ". "))
+    return prefixes

@@ -1,0 +1,1 @@
+"""Runs many changed forward passes at once, under one memory budget."""

@@ -1,0 +1,133 @@
+"""The vocabulary head, applied to states and directions that never passed through the later blocks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ffnmem.engine.answers import read_answers
+from ffnmem.engine.batches import run
+from ffnmem.engine.forward import Branch
+from ffnmem.engine.variants import Outcome, Read, Variant
+from ffnmem.facts.corpus import Corpus, read_corpus
+from ffnmem.model.kernels import linear, matrix, overriding
+from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import Passage, excerpts
+
+# BERT's, and that of Gemma 2 and OLMo 2.
+_NORMS_AFTER_FFN = ("output.LayerNorm", "post_feedforward_layernorm")
+_CONTEXTS = 64
+_CONTEXT_TOKENS = 64
+_JACOBIAN_ROWS = 2048
+_LOGITS_AT_A_TIME = 7 * 2**20
+_FEWEST_VECTORS = 96
+
+
+def read_states(
+    model: Model, prompts: Sequence[Passage], states: Float[Tensor, "answer model"]
+) -> list[Outcome]:
+    """The outcome of each prompt if the last block had left `states` at its answer's positions."""
+    branches = [Branch(Variant(prompt), 0, 0, 0, Outcome()) for prompt in prompts]
+    with model.network.running():
+        read_answers(model, branches, states.to(model.dtype), gradient=False, ranks=True, distribution=False)
+    return [branch.outcome for branch in branches]
+
+
+def norm_after_ffn(model: Model, layer: int) -> Callable[[Tensor], Tensor] | None:
+    """The norm that an FFN's output passes before the next block, in the models that have one."""
+    parts = model.network.blocks[layer].submodules.values()
+    return next((part.original_component for part in parts if part.name in _NORMS_AFTER_FFN), None)
+
+
+def masked_text(model: Model, corpus: Corpus | None) -> list[Passage]:
+    """The start of a corpus with some tokens masked: just enough contexts for a `Readout`."""
+    passages: list[Passage] = []
+    unknown = model.vocabulary.tokenizer.unk_token_id
+    for excerpt in excerpts(model, read_corpus(corpus), length=_CONTEXT_TOKENS, predict=True):
+        if excerpt.answer and 2 * excerpt.ids.count(unknown) < len(excerpt.body):
+            passages.append(excerpt)
+        if sum(len(passage.answer) for passage in passages) >= _CONTEXTS:
+            break
+    if not passages:
+        raise ValueError(f"The corpus has too little text that {model.name} can read.")
+    return passages
+
+
+class Readout:
+    """Turns what an FFN writes into a change of each token's logit, measured from the vocabulary's mean.
+
+    A vector is scaled to a root mean square of 1 and passes the norms on its way, less their biases. A masked
+    model's head is a nonlinear transform, replaced here by its mean Jacobian at the answers of `contexts`.
+    """
+
+    def __init__(self, model: Model, contexts: Sequence[Passage] = ()) -> None:
+        self.model = model
+        self._unembedding = model.network.hf.get_output_embeddings()
+        # A model's matrix is often padded with rows that belong to no token.
+        self._weight = matrix(self._unembedding.original_component)[: len(model.vocabulary.tokenizer)]
+        self._jacobian = self._mean_jacobian(contexts) if model.masked else None
+
+    def logits(
+        self, by_layer: Iterable[tuple[int, Float[Tensor, "vector model"]]]
+    ) -> Iterator[Float[Tensor, "some vocabulary"]]:
+        """The readings of consecutive blocks of vectors. Layers with few vectors share a block."""
+        size = max(_FEWEST_VECTORS, _LOGITS_AT_A_TIME // len(self._weight))
+        waiting = self._weight[:0]
+        for layer, vectors in by_layer:
+            with self.model.network.running():
+                *full, waiting = torch.cat([waiting, self._features(layer, vectors)]).split(size)
+            yield from map(self._centred, full)
+        if len(waiting):
+            yield self._centred(waiting)
+
+    def _centred(self, features: Float[Tensor, "vector feature"]) -> Float[Tensor, "vector vocabulary"]:
+        logits = linear(features, self._weight).float()
+        return logits.sub_(logits.mean(1, keepdim=True))
+
+    def _features(
+        self, layer: int, vectors: Float[Tensor, "vector model"]
+    ) -> Float[Tensor, "vector feature"]:
+        if norm := norm_after_ffn(self.model, layer):
+            vectors = _without_bias(norm, self._unit(vectors))
+        if self._jacobian is None:
+            return _without_bias(self._before_unembedding, self._unit(vectors))
+        return linear(self._unit(vectors), self._jacobian)
+
+    def _unit(self, vectors: Float[Tensor, "vector model"]) -> Float[Tensor, "vector model"]:
+        unit = torch.nn.functional.normalize(vectors.float(), dim=1) * vectors.shape[1] ** 0.5
+        return unit.to(self.model.dtype)
+
+    def _before_unembedding(self, states: Float[Tensor, "state model"]) -> Float[Tensor, "state feature"]:
+        seen = []
+
+        def keep(features: Tensor) -> Tensor:
+            seen.append(features.squeeze(1))
+            return features[..., :1]
+
+        with self.model.network.running(), overriding([(self._unembedding, keep)]):
+            self.model.network.head(states)
+        return seen[0]
+
+    def _mean_jacobian(self, contexts: Sequence[Passage]) -> Float[Tensor, "feature model"]:
+        last = self.model.n_layers - 1
+        variants = [Variant(p, reads=[Read("residual", last, p.answer)]) for p in islice(contexts, _CONTEXTS)]
+        states = torch.cat([outcome.values[0] for outcome in run(self.model, variants)])[:_CONTEXTS]
+        width = self._weight.shape[1]
+        copies = min(width, _JACOBIAN_ROWS // len(states))
+        rows = []
+        with self.model.network.running(), torch.enable_grad():
+            # Each copy of the contexts carries the gradient of another feature.
+            repeated = states.to(self.model.dtype).repeat(copies, 1).requires_grad_()
+            features = self._before_unembedding(repeated).view(copies, len(states), width)
+            for first in range(0, width, copies):
+                chosen = features.diagonal(first, dim1=0, dim2=2).sum()
+                (gradient,) = torch.autograd.grad(chosen, repeated, retain_graph=True)
+                rows.append(gradient.view(copies, len(states), -1).mean(1))
+        return torch.cat(rows)[:width]
+
+
+def _without_bias(function: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
+    results = function(torch.cat([vectors, torch.zeros_like(vectors[:1])]))
+    return results[:-1] - results[-1]

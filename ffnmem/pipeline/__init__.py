@@ -1,1 +1,0 @@
-"""Resumable runs, their reports, and the standard pipelines."""

@@ -1,0 +1,1 @@
+"""The standard pipelines: `probe` for one fact, and `study` for many."""

@@ -1,0 +1,97 @@
+"""`study`: the standard pipeline over many facts."""
+
+import os
+
+import numpy as np
+
+from ffnmem import plot
+from ffnmem.facts.fact import Fact, Facts, as_facts
+from ffnmem.localise.knowing import knows
+from ffnmem.localise.verifying import unseen_wordings, verify
+from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import check_subject, encode_fact, first_prompt
+from ffnmem.reports.pages import Section
+from ffnmem.runs.run import Run
+from ffnmem.splitting import seed_for
+from ffnmem.statistics import mean_by_role
+from ffnmem.tracing.causal_trace import trace
+from ffnmem.validation import check_count
+
+MOST_TRACED = 40
+
+
+def study(
+    model: Model, facts: Facts, run: Run | str | os.PathLike[str], *, k: int = 50, seed: int = 0
+) -> list[str]:
+    """Find which facts the model knows, `verify` those, trace a sample, and write the report.
+
+    Returns the report's findings. The same call resumes a run that was stopped.
+    """
+    check_count("k", k)
+    run = run if isinstance(run, Run) else Run(run)
+    given = list(dict.fromkeys(as_facts(facts)))
+    facts, refusals = _usable(model, given)
+    table = run.table("known", knows, model, facts)
+    chosen = set(table.loc[table["known"] & ~table["copyable"], "fact"])
+    known = [fact for fact in facts if fact.id in chosen]
+    knowledge = [
+        f"{model.name} knows {table['known'].sum():,} of {len(facts):,} facts, and its top answer is right "
+        f"for {table['correct'].sum():,}. {len(known):,} are tested: those whose answer can't be copied "
+        "from the subject.",
+        *refusals,
+    ]
+    sections = [Section("What the model knows", knowledge, "known")]
+    findings = knowledge
+    run.forget("verdict", "trace", "trace_by_role")  # an earlier study's, which this one may not reach
+    if known:
+        verdict = run.table(
+            "verdict", verify, model, known, k=k, controls=facts if len(facts) > 1 else None, seed=seed
+        )
+        run.figure("verdict", plot.verdict, "verdict.summary")
+        findings = [*verdict.sentences[:3], *knowledge]
+        sections.insert(
+            0, Section("Are the facts stored in their neurons?", verdict.sentences[3:], "verdict")
+        )
+        sections += _traced(model, known, run, seed)
+        if lacking := sum(not first_prompt(model, fact).subject for fact in known):
+            findings.append(
+                f"{lacking:,} of those tested have no subject, or one that their prompt doesn't name, so "
+                "they are neither traced nor patched."
+            )
+    run.report(f"Facts in {model.name}", findings, sections)
+    return findings
+
+
+def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
+    """One answer outside the vocabulary shouldn't stop a study of thousands."""
+    usable, reasons = [], []
+    for fact in facts:
+        try:
+            check_subject(model, first_prompt(model, fact))
+            unseen_wordings(model, encode_fact(model, fact))
+            usable.append(fact)
+        except ValueError as error:
+            reasons.append(str(error))
+    if not usable:
+        raise ValueError(f"{model.name} can take none of the facts. {reasons[0]}")
+    note = [
+        f"{len(reasons):,} more were left out because the model can't take them. The first: {r}"
+        for r in reasons[:1]
+    ]
+    return usable, note
+
+
+def _traced(model: Model, facts: list[Fact], run: Run, seed: int) -> list[Section]:
+    prompts = [prompt for fact in facts if (prompt := first_prompt(model, fact)).subject]
+    drawn = np.sort(np.argsort([seed_for(seed, prompt.fact.id) for prompt in prompts])[:MOST_TRACED])
+    if not len(drawn):
+        return []
+    sample = [prompts[n].alone for n in drawn]
+    table = run.table("trace", trace, model, sample, samples=1, by_role=True, seed=seed)
+    run.save("trace_by_role", mean_by_role(table))
+    run.figure("trace", plot.trace_roles, "trace_by_role")
+    text = (
+        f"{len(sample)} known facts, each with one draw of noise on its subject. A role's tokens are "
+        "restored together."
+    )
+    return [Section("Causal trace", text, ["trace", "trace_by_role"])]

@@ -1,0 +1,1 @@
+"""A report's pages, rendered from plain data."""

@@ -1,0 +1,1 @@
+"""Resumable runs: their keys, chunks, folder and workers."""

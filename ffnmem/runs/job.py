@@ -1,0 +1,165 @@
+"""One call of a verb, taken apart: its arguments by name, its input as items, and its merge."""
+
+import inspect
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ffnmem.facts.corpus import read_corpus
+from ffnmem.facts.fact import Fact, as_facts
+from ffnmem.runs import store
+from ffnmem.runs.keys import file_digest
+from ffnmem.splitting import Splitting, splitting_of
+from ffnmem.validation import NothingToRun
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A chunk's packed result. `seconds` is None when there was nothing to run."""
+
+    content: bytes
+    seconds: float | None
+    device: str
+    messages: list[str]
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """A verb and its arguments but the model. `first` names its second parameter, `over` the one to split."""
+
+    verb: Callable[..., Any]
+    arguments: dict[str, Any]
+    first: str
+    over: str
+
+    @property
+    def splitting(self) -> Splitting:
+        rules = splitting_of(self.verb)
+        apart = rules.together_if is not None and not rules.together_if(self.arguments)
+        return replace(rules, together=None) if apart else rules
+
+    def compute(self, model: Any, piece: Any) -> Outcome:
+        """Run the verb with `piece` in place of the whole input."""
+        options = self.arguments | {self.over: piece}
+        start = time.perf_counter()
+        with _held_back() as messages:
+            try:
+                result = (self.splitting.part or self.verb)(model, options.pop(self.first), **options)
+            except NothingToRun as nothing:
+                return Outcome(store.pack(nothing), None, str(model.device), [str(nothing)])
+        rows = len(result) if isinstance(result, pd.DataFrame) else 0
+        return Outcome(store.pack(result), time.perf_counter() - start, str(model.device), messages, rows)
+
+    def items(self) -> Iterable[Any]:
+        """The input, item by item: a list, unless the input is a stream."""
+        value = self.arguments[self.over]
+        if self.splitting.stream:
+            return read_corpus(value)
+        if not self._divisible():
+            return [value]
+        return list(value.itertuples()) if isinstance(value, pd.DataFrame) else list(value)
+
+    def piece(self, start: int, items: list[Any]) -> Any:
+        """The items from `start` on, in the form in which the verb takes them."""
+        value = self.arguments[self.over]
+        if self.splitting.stream:
+            return items
+        if not self._divisible():
+            return value
+        return value.iloc[start : start + len(items)] if isinstance(value, pd.DataFrame) else items
+
+    def merge(self, model: Any, results: Iterable[Any]) -> Any:
+        rules = self.splitting
+        kept: list[Any] = []
+        nothing = NothingToRun(f"There is nothing in {self.over}.")
+        for result in results:
+            if isinstance(result, NothingToRun):
+                nothing = result
+            elif rules.stream and kept:
+                kept = [rules.merge([*kept, result], self.arguments)]
+            else:
+                kept.append(result)
+        if not kept:
+            raise nothing
+        merged = kept[0] if rules.stream else rules.merge(kept, self.arguments)
+        return rules.finish(model, merged, self.arguments) if rules.finish else merged
+
+    def identity(self) -> dict[str, Any]:
+        """The arguments as they are hashed: a corpus file by its content, and a stream chunk by chunk."""
+        arguments = dict(self.arguments)
+        for name in {"corpus", self.over} & arguments.keys():
+            if is_file(arguments[name]):
+                arguments[name] = file_digest(Path(arguments[name]).expanduser())
+            elif name == self.over and self.splitting.stream and not isinstance(arguments[name], Sequence):
+                arguments[name] = "stream"
+        return dict(sorted(arguments.items()))
+
+    def _divisible(self) -> bool:
+        value = self.arguments[self.over]
+        return isinstance(value, list | tuple | pd.DataFrame) and len(value) > 0 and not self.splitting.whole
+
+
+@contextmanager
+def _held_back() -> Iterator[list[str]]:
+    """Collect the verbs' warnings, which every chunk would otherwise repeat."""
+    messages: list[str] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING:
+            messages.append(record.getMessage())
+        return record.levelno != logging.WARNING
+
+    logger = logging.getLogger("ffnmem")
+    logger.addFilter(hold)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(hold)
+
+
+def is_file(value: object) -> bool:
+    # Unlike Path.exists, os.path.exists doesn't raise on a text that is too long to be a name.
+    return isinstance(value, str | os.PathLike) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+
+
+def make_job(verb: Callable[..., Any], model: Any, values: Sequence[Any], options: dict[str, Any]) -> Job:
+    """Name the arguments of `verb(model, *values, **options)`, and let the verb see them whole."""
+    while isinstance(verb, partial) and not verb.args:
+        options, verb = verb.keywords | options, verb.func
+    try:
+        signature = inspect.signature(verb)
+        bound = signature.bind(model, *values, **options)
+    except TypeError as error:
+        raise ValueError(f"Can't call {getattr(verb, '__name__', repr(verb))}: {error}.") from None
+    bound.apply_defaults()
+    names = [name for name, known in signature.parameters.items() if known.kind is not known.VAR_POSITIONAL]
+    if len(bound.args) > len(names):
+        raise ValueError("The verb must name its arguments, as in verb(model, facts, **options).")
+    arguments = dict(zip(names[1:], bound.args[1:], strict=False)) | bound.kwargs
+    rules = splitting_of(verb)
+    over = rules.over or names[1]
+    for name, value in arguments.items():
+        # A generator can be read only once, and every chunk needs it.
+        if name == over and rules.stream:
+            continue
+        if isinstance(value, Iterator) or (name == over and _is_collection(value)):
+            arguments[name] = list(value)
+    given = arguments[over]
+    if isinstance(given, list) and not rules.stream and any(isinstance(item, Fact) for item in given):
+        as_facts(given)  # Two facts with one id could otherwise hide in different chunks.
+    if rules.prepare:
+        arguments |= rules.prepare(model, arguments)
+    return Job(verb, arguments, names[1], over)
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | dict | pd.DataFrame)

@@ -1,0 +1,85 @@
+"""A run's finished tables: Parquet with a CSV copy, listed in the manifest, and never overwritten unseen."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ffnmem.runs import manifest, store
+from ffnmem.runs.keys import digest
+from ffnmem.splitting import parts_of
+
+log = logging.getLogger(__name__)
+
+
+def tables_of(name: str, result: Any) -> dict[str, pd.DataFrame]:
+    """A table as `name`, or the tables among a result's fields and properties as `name.field`."""
+    if isinstance(result, pd.DataFrame | pd.Series):
+        return {name: _flat(result)}
+    members = vars(type(result)).items()
+    derived = [key for key, kind in members if isinstance(kind, property | cached_property) and key[0] != "_"]
+    parts = parts_of(result) | {key: getattr(result, key) for key in derived}
+    return {f"{name}.{key}": _flat(part) for key, part in parts.items() if isinstance(part, pd.DataFrame)}
+
+
+def _flat(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
+    """The outcome of a `groupby` or a pivot as plain columns.
+
+    An index of numbers may hold years, so it goes only if it numbers the rows, or a verb's keys are there.
+    """
+    table = pd.DataFrame(table)
+    numbered = not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
+    spare = numbered and ("fact" in table or "layer" in table or table.index.isin(range(len(table))).all())
+    twins = {name: f"{name} (value)" for name in table.index.names if name}
+    table = table.rename(columns=twins).reset_index(drop=bool(spare))
+    table.columns = [
+        " ".join(map(str, label)).strip() if isinstance(label, tuple) else str(label)
+        for label in table.columns
+    ]
+    ranges = [name for name, column in table.items() if isinstance(next(iter(column), None), pd.Interval)]
+    return table.astype(dict.fromkeys(ranges, "str"))
+
+
+def table_path(folder: Path, name: str, *, summary: bool) -> Path:
+    store.check_name(name)
+    return folder / ("summaries" if summary else "tables") / f"{name}.parquet"
+
+
+def publish(folder: Path, name: str, result: Any, provenance: dict[str, Any], *, summary: bool) -> None:
+    with manifest.editing(folder) as listed:
+        entries = {}
+        for title, table in tables_of(name, result).items():
+            path = table_path(folder, title, summary=summary)
+            content = store.to_parquet(table)
+            if path.exists() and (old := path.read_bytes()) != content:
+                kept = folder / "superseded" / f"{title}-{digest(old)}.parquet"
+                if not kept.exists():
+                    store.write(kept.with_suffix(".json"), manifest.as_json(listed["results"].get(name)))
+                    store.write(kept, old)
+                log.warning("The table %r has changed. The earlier one is kept as %s.", title, kept)
+            store.write(path.with_suffix(".csv"), store.to_csv(table))
+            store.write(path, content)
+            entries[title] = {"rows": len(table), "hash": digest(content)}
+        listed["results"][name] = provenance | {"summary": summary, "tables": entries}
+        listed["environment"] = manifest.environment()
+
+
+def load(folder: Path, listed: manifest.Manifest, name: str) -> pd.DataFrame:
+    for result in listed["results"].values():
+        if name in result["tables"]:
+            path = table_path(folder, name, summary=result["summary"])
+            return store.from_parquet(read_checked(path, result["tables"][name]["hash"]))
+    raise ValueError(f"The run has no table named {name!r}.")
+
+
+def hash_of(listed: manifest.Manifest, name: str | None) -> str | None:
+    entries = (result["tables"][name] for result in listed["results"].values() if name in result["tables"])
+    return next((entry["hash"] for entry in entries), None)
+
+
+def read_checked(path: Path, expected: str) -> bytes:
+    if path.is_file() and digest(content := path.read_bytes()) == expected:
+        return content
+    raise ValueError(f"{path} is missing or has changed. Run the analysis again: finished chunks are reused.")

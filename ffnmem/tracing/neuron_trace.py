@@ -1,0 +1,100 @@
+"""Trace single neurons."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Int
+from numpy import ndarray
+
+from ffnmem.engine.neurons import Neurons, pairs_by_fact
+from ffnmem.engine.results import prompt_table
+from ffnmem.engine.variants import Change, Variant
+from ffnmem.facts.fact import Facts
+from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import At, Prompt, encode
+from ffnmem.progress import progress
+from ffnmem.tracing.corruption import Corrupt, Swap, corruption
+from ffnmem.tracing.pairs import Pair, effects, paired
+from ffnmem.validation import check_count, check_result
+
+CANDIDATES_PER_RESULT = 3
+
+
+def trace_neurons(
+    model: Model,
+    facts: Facts,
+    neurons: Neurons | None = None,
+    *,
+    at: At = "subject_last",
+    top_k: int | None = 20,
+    samples: int = 10,
+    swap: Swap | None = None,
+    seed: int = 0,
+    noise: float = 3.0,
+) -> pd.DataFrame:
+    """Corrupt the subject as `trace` does, and restore one neuron's clean activation `at` some positions.
+
+    Each prompt gets the `top_k` largest effects, measured exactly, or with `top_k=None` all of them. The
+    candidates are `neurons`, or else the 3 × `top_k` that a gradient puts first.
+    """
+    if top_k is not None:
+        check_count("top_k", top_k)
+    prompts = encode(model, facts)
+    corrupt = corruption(model, prompts, samples=samples, noise=noise, swap=swap, seed=seed)
+    positions = {prompt: prompt.positions(at) for prompt in prompts}
+    given = None if neurons is None else pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
+    if given is None:
+        every = model.n_layers * model.n_neurons
+        check_result(len(prompts) * min(top_k or every, every))
+
+    tables = []
+    with progress("Tracing neurons", len(prompts)) as advance:
+        for prompt, own in positions.items():
+            units = given[prompt.fact.id] if given else _screen(model, prompt, own, corrupt, top_k)
+            table = _measure(model, prompt, own, corrupt, units)
+            tables.append(table.sort_values("effect", ascending=False, kind="stable")[:top_k])
+            advance(1)
+    return pd.concat(tables, ignore_index=True)
+
+
+def _screen(
+    model: Model, prompt: Prompt, positions: Sequence[int], corrupt: Corrupt, top_k: int | None
+) -> Int[ndarray, "neuron 2"]:
+    """The neurons with the largest first-order effect on the probability."""
+    estimates, logprobs = [], []
+    for _, pairs in paired(model, [prompt], corrupt, ["neurons"], ["neurons"], gradient=True):
+        for pair in pairs:
+            estimates.append(pair.first_order("neurons")[:, list(pair.sources(positions).values())].sum(1))
+            logprobs.append(pair.corrupted.logprob)
+    # Weights in proportion to each run's probability, which itself may underflow.
+    mean = torch.einsum("s,sln->ln", estimates[0].new_tensor(logprobs).softmax(0), torch.stack(estimates))
+    best = mean.flatten().topk(min(CANDIDATES_PER_RESULT * (top_k or mean.numel()), mean.numel())).indices
+    return torch.stack(torch.unravel_index(best, mean.shape), dim=1).cpu().numpy()
+
+
+def _measure(
+    model: Model, prompt: Prompt, positions: Sequence[int], corrupt: Corrupt, units: Int[ndarray, "neuron 2"]
+) -> pd.DataFrame:
+    layer, neuron = torch.from_numpy(units).T
+    rows, activations = [], []
+    for batch, pairs in paired(model, [prompt], corrupt, ["neurons"], ["neurons"]):
+        outcomes = batch.run(v for pair in pairs for v in _restored(pair, positions, units.tolist()))
+        restored = np.reshape([outcome.logprob for outcome in outcomes], (len(pairs), len(units)))
+        for pair, logprobs in zip(pairs, restored, strict=True):
+            rows.append(np.r_[pair.clean.logprob, pair.corrupted.logprob, logprobs])
+            runs = (pair.clean, list(positions)), (pair.corrupted, list(pair.sources(positions)))
+            means = [run.values["neurons"][:, places].mean(1)[layer, neuron] for run, places in runs]
+            activations.append(torch.stack(means).cpu().numpy())
+    clean, corrupted = np.mean(activations, axis=0, dtype=float)
+    columns = {"activation": clean, "activation_corrupted": corrupted, **effects(np.stack(rows))}
+    return prompt_table([prompt], len(units), layer=units[:, 0], neuron=units[:, 1], **columns)
+
+
+def _restored(pair: Pair, positions: Sequence[int], units: Iterable[Sequence[int]]) -> Iterator[Variant]:
+    sources = pair.sources(positions)
+    places, clean = list(sources), pair.clean.values["neurons"][:, list(sources.values())]
+    for layer, neuron in units:
+        change = Change("neurons", layer, places, (neuron,), 0.0, clean[layer, :, neuron, None])
+        yield Variant(pair.corrupted.prompt, [change])

@@ -1,0 +1,65 @@
+import html
+import re
+
+import numpy as np
+import pytest
+
+import ffnmem
+from ffnmem import Fact
+
+FACT = Fact("The <i>capital</i> of France is", "Paris")
+CORPUS = ["a <script>alert(1)</script> b", 'x "><img src=x> $1 & $2', "法国的首都是巴黎。"]
+PAIRS = [(2, 3), (0, 11), (1, 4), (1, 5), (2, 6)]
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
+def test_a_card_holds_the_effect_of_its_neuron_alone(tiny, architecture):
+    model = tiny(architecture)
+    cards = ffnmem.neuron_cards(model, PAIRS, FACT, corpus=CORPUS)
+    row = cards.neurons.iloc[1]
+    assert row["prob_zeroed"] == pytest.approx(
+        ffnmem.ablate(model, FACT, PAIRS[1:2])["prob_after"][0], rel=1e-3
+    )
+    assert row["prob_doubled"] == pytest.approx(
+        ffnmem.amplify(model, FACT, PAIRS[1:2])["prob_after"][0], rel=1e-3
+    )
+    np.testing.assert_allclose(
+        cards.triggers["activation"], ffnmem.find_triggers(model, PAIRS, CORPUS, top_k=5)["activation"]
+    )
+    assert re.findall(r"Layer (\d+), neuron (\d+)", repr(cards)) == [(str(i), str(n)) for i, n in PAIRS]
+
+
+def test_a_gated_neuron_is_shown_on_the_side_that_the_fact_uses(tiny):
+    cards = ffnmem.neuron_cards(tiny("llama"), PAIRS, FACT, corpus=CORPUS, top_k=1)
+    assert set(cards.neurons["sign"]) == {-1, 1}
+    assert list(np.sign(cards.triggers["activation"])) == list(np.sign(cards.neurons["activation"]))
+
+
+@pytest.mark.parametrize("fact", [FACT, None])
+def test_text_stays_text_in_a_report(tiny, tmp_path, fact):
+    run = ffnmem.Run(tmp_path)
+    cards = run.table("cards", ffnmem.neuron_cards, tiny("gpt2"), PAIRS, fact, corpus=CORPUS, top_k=50)
+    block = cards._repr_html_()
+    assert set(re.findall(r"<(\w+)", block)) <= {"div", "span", "style", "b", "br"}
+    text = html.unescape(re.sub("<[^>]*>", "", block))
+    fired = cards.triggers.query("activation > 0")
+    assert all(context in text for context in fired["context"])
+    assert "<script>" in text
+    assert block.count('class="card-trigger"') == len(fired)
+    run.html("cards", cards)
+    assert block in run.report().read_text("utf-8")
+
+
+def test_a_neuron_that_never_fires_has_no_triggers_to_show(tiny):
+    model = tiny("gpt2")
+    with model.network.hook("up", 2, lambda x: x - 100):
+        cards = ffnmem.neuron_cards(model, PAIRS[:1], corpus=CORPUS)
+    assert "No token of the corpus fires it" in cards._repr_html_()
+    assert 'class="card-trigger"' not in cards._repr_html_()
+    assert "fires on nothing" in repr(cards)
+
+
+def test_too_many_cards_are_refused(tiny, monkeypatch):
+    monkeypatch.setattr("ffnmem.recipes.cards.MOST_CARDS", 4)
+    with pytest.raises(ValueError, match="1 to 4 neurons"):
+        ffnmem.neuron_cards(tiny("gpt2"), PAIRS)

@@ -15,6 +15,7 @@ from ffnmem import Model
 from ffnmem.engine import answers, forward
 from ffnmem.engine import batches as engine
 from ffnmem.engine.variants import Variant
+from ffnmem.model.scope import current
 
 LENGTHS = (1, 4, 8, 12, 16, 32, 64, 128, 256, 512)
 BATCH_TOKENS = 512
@@ -33,19 +34,20 @@ def needs(model: Model, work: Callable[[], Any]) -> list[Need]:
     An unchanged prompt counts once for each state of the model. Generated text isn't counted.
     """
     found: dict[object, Need] = {}
+    alive = []
 
     def of(variants: Sequence[Variant]) -> list[Need]:
         # This changes when weights are edited or grafted, or a verb hooks the model.
-        state = sum(weight._version + weight.data_ptr() for weight in model.network.hf.parameters())
-        state += sum(len(module._forward_hooks) for module in model.network._modules)
+        state = tuple(map(id, current().weights.values())), len(model.in_force)
+        alive.append(current())  # so that no id is used twice
         keys = [v if v.changes or v.cuts else (v.prompt.ids, id(v.prompt.noise), state) for v in variants]
         return [found.setdefault(key, Need(len(v.prompt))) for key, v in zip(keys, variants, strict=True)]
 
     class Counting(forward.Pass):
-        def forward(self, *, trim: bool = True) -> torch.Tensor:
+        def forward(self, **options: Any) -> torch.Tensor:
             for need in of(self.variants):
                 need.backward |= torch.is_grad_enabled()
-            return super().forward(trim=trim)
+            return super().forward(**options)
 
     def reading(model: Model, branches: Sequence[forward.Branch], *more: Any, **options: Any) -> torch.Tensor:
         for need in of([branch.variant for branch in branches]):

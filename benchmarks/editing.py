@@ -12,7 +12,8 @@ import ffnmem
 from ffnmem.editing.covariance import Ordinary
 from ffnmem.editing.targets import KL_WEIGHT, descend
 from ffnmem.editing.training_prompts import Lesson, lessons, write_at
-from ffnmem.model.kernels import fast_forwards, overriding
+from ffnmem.model.kernels import fast_forwards
+from ffnmem.model.scope import overriding
 
 MODEL = "openai-community/gpt2"
 FACT = ffnmem.Fact("[X] is located in the city of", "Paris", subject="The Eiffel Tower")

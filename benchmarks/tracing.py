@@ -16,8 +16,9 @@ from transformers import AutoModelForCausalLM
 
 import ffnmem
 from ffnmem.interventions.windows import windows
-from ffnmem.model.kernels import fast_forwards, overriding
+from ffnmem.model.kernels import fast_forwards
 from ffnmem.model.prompts import Prompt, encode
+from ffnmem.model.scope import overriding
 from ffnmem.tracing.corruption import corruption
 
 NAME = "openai-community/gpt2"

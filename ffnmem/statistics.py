@@ -1,27 +1,42 @@
 """Means with bootstrap intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import bootstrap
 
 from ffnmem.validation import as_list
 
-RESAMPLES = 2000
+RESAMPLES, _AT_A_TIME = 2000, 200
 ROLES = ("before", "subject_first", "subject_middle", "subject_last", "following", "last", "answer")
 
 
-def interval(values: ArrayLike, *, seed: int = 0) -> tuple[float, float, float]:
-    """The mean and its 95% percentile bootstrap interval, leaving NaN out. One value has no interval."""
-    values = np.asarray(values, dtype=float)
-    values = np.sort(values[~np.isnan(values)])
-    if len(values) < 2:
-        return (values[0] if len(values) else np.nan), np.nan, np.nan
-    result = bootstrap((values,), np.mean, n_resamples=RESAMPLES, batch=200, method="percentile", rng=seed)
-    low, high = result.confidence_interval
-    return float(values.mean()), float(low), float(high)
+def interval(
+    values: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] | None = None, *, seed: int = 0
+) -> tuple[float, float, float]:
+    """The mean and its 95% percentile bootstrap interval, leaving NaN out. One value has no interval.
+
+    With `statistic`, `values` has columns, and whole rows are resampled. The statistic is a function of the
+    columns' means, which lie along its argument's last axis.
+    """
+    rows = np.asarray(values, dtype=float)
+    if statistic is None:
+        rows, statistic = np.sort(rows[~np.isnan(rows)])[:, None], lambda means: means[..., 0]
+    filled, present = np.nan_to_num(rows), ~np.isnan(rows)
+
+    def of(chosen: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return statistic(filled[chosen].sum(-2) / present[chosen].sum(-2))
+
+    value, rng = float(of(np.arange(len(rows)))), np.random.default_rng(seed)
+    if len(rows) < 2 or np.isnan(value):
+        return value, np.nan, np.nan
+    draws = [
+        of(rng.integers(len(rows), size=(_AT_A_TIME, len(rows)))) for _ in range(RESAMPLES // _AT_A_TIME)
+    ]
+    low, high = np.nanpercentile(draws, [2.5, 97.5])
+    return value, float(low), float(high)
 
 
 def summarise(
@@ -52,3 +67,15 @@ def mean_by_role(trace: pd.DataFrame, *, value: str = "effect") -> pd.DataFrame:
     return summary.sort_values(
         keys, key=lambda c: c if c.name == "layer" else c.map(order), ignore_index=True
     )
+
+
+def share_left(table: pd.DataFrame, by: str) -> pd.DataFrame:
+    """`summarise` the share of the answer's probability that an intervention leaves."""
+    # Dividing by each fact's own probability would let the least likely facts swamp the mean.
+    scale = table.groupby("fact")["prob_before"].mean().mean()
+    return summarise(table.assign(left=1 + (table["prob_after"] - table["prob_before"]) / scale), "left", by)
+
+
+def gain(table: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
+    """`summarise` the rise of the answer's log-probability under an intervention."""
+    return summarise(table.assign(gain=table["logprob_after"] - table["logprob_before"]), "gain", by)

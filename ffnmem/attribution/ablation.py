@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -21,28 +22,28 @@ def ablation(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """log p − log p with the neuron alone zeroed, in nats."""
     batch.keep_trunk()
     falls = zero_each(batch, request, [request.wanted(batch.model, prompt) for prompt in batch.prompts])
-    return list(map(Scores, read_site(batch, request.at), falls))
+    return list(map(Scores, read_site(batch, request.at, request.site), falls))
 
 
 def zero_each(
     batch: Batch[Prompt], request: Request, chosen: Sequence[Bool[Tensor, "layer place neuron"]]
 ) -> list[Float[Tensor, "layer place neuron"]]:
     """For each prompt, the fall in log-probability for its chosen neurons, and NaN for the others."""
+    site, size = request.site, batch.model.head_size if request.heads else 1
+    entries = np.arange(chosen[0].shape[-1] * size).reshape(-1, size)
 
     def zeroed(prompt: Prompt, mask: Tensor) -> Iterator[Variant]:
         places = request.places(prompt)
         yield Variant(prompt)
-        for layer, place, neuron in mask.nonzero().tolist():
-            yield Variant(prompt, (Change("neurons", layer, places[place], (neuron,), 0.0),))
+        for layer, place, unit in mask.nonzero().tolist():
+            yield Variant(prompt, (Change(site, layer, places[place], entries[unit], 0.0),))
 
     sizes = [1 + int(mask.sum()) for mask in chosen]
     variants = chain.from_iterable(map(zeroed, batch.prompts, chosen))
     logprobs = []
     with progress("Zeroing each neuron", sum(sizes)) as advance:
         while some := list(islice(variants, _VARIANTS_AT_A_TIME)):
-            logprobs.append(
-                torch.tensor([outcome.logprob for outcome in batch.run(some)], dtype=torch.float64)
-            )
+            logprobs.append(torch.tensor([outcome.score for outcome in batch.run(some)], dtype=torch.float64))
             advance(len(some))
     return [
         torch.full(mask.shape, torch.nan, device=mask.device).masked_scatter_(

@@ -8,7 +8,5 @@ from ffnmem.model.prompts import Prompt
 
 def activation(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """The mean activation over the positions."""
-    return [
-        Scores(values, values if request.by_position else values.mean(1, keepdim=True))
-        for values in read_site(batch, request.at)
-    ]
+    sizes = {values: request.activations(values) for values in read_site(batch, request.at, request.site)}
+    return [Scores(x, own if request.by_position else own.mean(1, keepdim=True)) for x, own in sizes.items()]

@@ -7,7 +7,7 @@ from ffnmem.attribution.gradient import gradient
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.engine.batches import Batch
 from ffnmem.engine.relevance import direct_paths
-from ffnmem.model.prompts import Prompt
+from ffnmem.model.prompts import Passage, Prompt
 
 
 def direct(batch: Batch[Prompt], request: Request) -> list[Scores]:
@@ -20,5 +20,5 @@ def direct(batch: Batch[Prompt], request: Request) -> list[Scores]:
         return gradient(batch, request, _centred_logits)
 
 
-def _centred_logits(prompt: Prompt, log_probs: Float[Tensor, "answer vocabulary"]) -> Tensor:
+def _centred_logits(prompt: Passage, log_probs: Float[Tensor, "answer vocabulary"]) -> Tensor:
     return log_probs[range(len(prompt.targets)), list(prompt.targets)].sum() - log_probs.mean(1).sum()

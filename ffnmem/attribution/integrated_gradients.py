@@ -8,12 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ffnmem.attribution.gradient import slopes
 from ffnmem.attribution.quadrature import Integral, Point, integrate
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.engine.batches import Batch
-from ffnmem.engine.reading import every_layer
+from ffnmem.engine.memory import room_for
 from ffnmem.engine.variants import Change, Outcome, Read, Variant
 from ffnmem.model.prompts import Prompt
+from ffnmem.units import count
 
 # A probability's relative rounding error, in units of the dtype's epsilon, and at most.
 _NOISE, _MOST_NOISE = 128, 0.05
@@ -27,18 +29,17 @@ def integrated_gradients(batch: Batch[Prompt], request: Request) -> list[Scores]
 
     `steps=n` is the paper's sum over α = 0, 1/n, …, (n − 1)/n. Otherwise the points are chosen adaptively.
     A layer's `gap` is p(1) − p(0) less the sum of all its scores, which the exact integral makes zero.
+    With a rival answer the margin takes the place of p.
     """
     batch.keep_trunk()
-    reads = (every_layer(batch.model, p.positions(request.at), "neurons") for p in batch.prompts)
-    variants = [Variant(prompt, reads=own) for prompt, own in zip(batch.prompts, reads, strict=True)]
-    clean = batch.run(variants, gradient=request.steps is None)
+    clean = slopes(batch, request, gradient=request.steps is None)
     if request.steps is None:
         integrals = _adaptive(batch, request, clean)
     else:
         integrals = list(_left_sums(batch, request, request.steps))
     scores = []
     for outcome, (integral, at_zero) in zip(clean, integrals, strict=True):
-        gap = outcome.prob - at_zero - integral.sum((1, 2))
+        gap = _level(outcome) - at_zero - integral.sum((1, 2))
         columns = {"gap": torch.from_numpy(gap)[:, None, None]}
         scores.append(Scores(torch.stack(outcome.values), torch.from_numpy(integral), columns))
     return scores
@@ -50,7 +51,7 @@ def _left_sums(batch: Batch[Prompt], request: Request, steps: int) -> Iterator[I
     path = [(layer, step / steps) for layer in range(model.n_layers) for step in range(steps)]
     points = _points(batch, request, [(prompt, *step) for prompt in batch.prompts for step in path])
     for prompt in batch.prompts:
-        integral = np.zeros((model.n_layers, len(request.places(prompt)), model.n_neurons))
+        integral = np.zeros((model.n_layers, len(request.places(prompt)), count(model, request.kind)))
         at_zero = np.zeros(model.n_layers)
         for (layer, scale), point in zip(path, points, strict=False):
             integral[layer] += point.slopes / steps
@@ -64,8 +65,7 @@ def _adaptive(batch: Batch[Prompt], request: Request, clean: Sequence[Outcome]) 
     noise = min(_NOISE * torch.finfo(batch.model.dtype).eps, _MOST_NOISE)
     rules = {}
     for prompt, outcome in zip(batch.prompts, clean, strict=True):
-        terms = zip(outcome.values, outcome.gradients, strict=True)
-        ends = [_point(request, 1.0, outcome, value * gradient) for value, gradient in terms]
+        ends = [_point(request, 1.0, outcome, product) for product in outcome.products]
         rules[prompt] = integrate(ends, request.tolerance, noise)
     asked = {prompt: next(rule) for prompt, rule in rules.items()}
     done = {}
@@ -83,19 +83,24 @@ def _adaptive(batch: Batch[Prompt], request: Request, clean: Sequence[Outcome]) 
 def _points(batch: Batch[Prompt], request: Request, steps: Sequence[Step]) -> Iterator[Point]:
     model = batch.model
     at = {prompt: prompt.positions(request.at) for prompt in batch.prompts}
-    most = min(_MOST_VARIANTS, max(1, model.memory // (32 * model.n_neurons * max(map(len, at.values())))))
+    most = min(_MOST_VARIANTS, room_for(model, 8 * model.n_neurons * max(map(len, at.values()))))
     for start in range(0, len(steps), most):
         some = steps[start : start + most]
         variants = [
-            Variant(p, [Change("neurons", layer, at[p], scale=scale)], [Read("neurons", layer, at[p])])
+            Variant(p, [Change(request.site, layer, at[p], scale=scale)], [Read(request.site, layer, at[p])])
             for p, layer, scale in some
         ]
         for (*_, scale), outcome in zip(some, batch.run(variants, gradient=True), strict=True):
-            yield _point(request, scale, outcome, outcome.values[0] * outcome.gradients[0])
+            yield _point(request, scale, outcome, outcome.products[0])
 
 
 def _point(
-    request: Request, scale: float, outcome: Outcome, slopes: Float[Tensor, "position neuron"]
+    request: Request, scale: float, outcome: Outcome, products: Float[Tensor, "position neuron"]
 ) -> Point:
     """In float64, because a long answer's probability can be too small for float32."""
-    return Point(scale, outcome.prob, outcome.prob * request.pooled(slopes).cpu().double().numpy())
+    factor = outcome.prob if outcome.margin is None else 1.0
+    return Point(scale, _level(outcome), factor * request.pooled(products).cpu().double().numpy())
+
+
+def _level(outcome: Outcome) -> float:
+    return outcome.prob if outcome.margin is None else outcome.margin

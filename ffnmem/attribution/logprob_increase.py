@@ -1,6 +1,7 @@
 """Log-probability increase (Yu and Ananiadou 2024)."""
 
-from itertools import product
+from dataclasses import replace
+from itertools import islice, product
 
 import torch
 from jaxtyping import Bool, Float
@@ -10,6 +11,7 @@ from ffnmem.attribution.scores import Request, Scores
 from ffnmem.engine.batches import Batch
 from ffnmem.engine.reading import States, read_sites
 from ffnmem.engine.relevance import stream_with
+from ffnmem.engine.sides import carried
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt
 
@@ -19,23 +21,31 @@ _STATES_AT_A_TIME = 150
 def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """log p(answer | h + a·v) − log p(answer | h), in nats, where h is the stream before the FFN."""
     model, scores = batch.model, []
-    read = read_sites(batch, "answer", "neurons", "middle", "ffn")
+    sides = Batch(model, [replace(side) for prompt in batch.prompts for side in prompt.sides])
+    read = iter(read_sites(sides, "answer", "neurons", "middle", "ffn"))
     with model.network.running():
-        for prompt, seen in zip(batch.prompts, read, strict=True):
-            wanted = request.wanted(model, prompt)[:, 0]
-            increase = torch.full_like(seen["neurons"], torch.nan)
-            # The head is slow on a few states, so layers with few wanted neurons share a call.
-            together = max(1, _STATES_AT_A_TIME // (1 + int(wanted.sum(1).max())))
-            for start, (place, target) in product(
-                range(0, model.n_layers, together), enumerate(prompt.targets)
-            ):
-                layers = range(model.n_layers)[start : start + together]
-                states = [_states(model, seen, layer, place, wanted[layer]) for layer in layers]
-                logprobs = _read(model, torch.cat(states), target).split([len(own) for own in states])
-                for layer, logprob in zip(layers, logprobs, strict=True):
-                    increase[layer, place, wanted[layer]] = logprob[1:] - logprob[0]
-            scores.append(Scores(seen["neurons"], request.pooled(increase)))
+        for prompt in batch.prompts:
+            wanted, seen = request.wanted(model, prompt)[:, 0], list(islice(read, len(prompt.sides)))
+            increase = _increase(model, prompt, seen[0], wanted)
+            if prompt.contested:
+                rival = prompt.sides[-1]
+                rows = torch.tensor(carried(prompt, rival, prompt.answer)[0], device=model.device)
+                increase.index_add_(1, rows, _increase(model, rival, seen[-1], wanted), alpha=-1)
+            scores.append(Scores(seen[0]["neurons"], request.pooled(increase)))
     return scores
+
+
+def _increase(model: Model, prompt: Prompt, seen: States, wanted: Bool[Tensor, "layer neuron"]) -> Tensor:
+    increase = torch.full_like(seen["neurons"], torch.nan)
+    # The head is slow on a few states, so layers with few wanted neurons share a call.
+    together = max(1, _STATES_AT_A_TIME // (1 + int(wanted.sum(1).max())))
+    for start, (place, target) in product(range(0, model.n_layers, together), enumerate(prompt.targets)):
+        layers = range(model.n_layers)[start : start + together]
+        states = [_states(model, seen, layer, place, wanted[layer]) for layer in layers]
+        logprobs = _read(model, torch.cat(states), target).split([len(own) for own in states])
+        for layer, logprob in zip(layers, logprobs, strict=True):
+            increase[layer, place, wanted[layer]] = logprob[1:] - logprob[0]
+    return increase
 
 
 def _states(

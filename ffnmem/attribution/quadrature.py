@@ -76,7 +76,7 @@ def _panel(layer: int, points: Sequence[Point], noise: float) -> Panel:
         size = _length(correction)
         distance = size and size * max(_SIMPSON_SHARE, size / max(_length(integral), size))
     gap = np.abs(np.diff([point.prob for point in points]) - sums).max()
-    gap -= noise * max(point.prob for point in points)
+    gap -= noise * max(abs(point.prob) for point in points)
     return Panel(layer, points, integral, float(max(_GAP_SHARE * gap, distance)))
 
 

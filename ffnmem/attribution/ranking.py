@@ -1,7 +1,7 @@
 """Rank a prompt's neurons by an attribution method."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -17,11 +17,14 @@ from ffnmem.attribution.relp import relp
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.attribution.verified import verified
 from ffnmem.engine.batches import Batch, batches
-from ffnmem.engine.neurons import Neurons, pairs_by_fact
 from ffnmem.engine.results import prompt_table
 from ffnmem.facts.fact import Facts, as_facts
-from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import At, Prompt, encode
+from ffnmem.model.language_model import Model, checked
+from ffnmem.model.places import At, as_place
+from ffnmem.model.prompts import Prompt, encode
+from ffnmem.model.scope import isolated
+from ffnmem.splitting import splits
+from ffnmem.units import Kind, Neurons, Units, count, for_facts
 from ffnmem.validation import check_choice, check_result
 
 METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
@@ -36,6 +39,8 @@ METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
 }
 
 
+@splits()
+@isolated
 def attribute(
     model: Model,
     facts: Facts,
@@ -47,34 +52,35 @@ def attribute(
     tolerance: float | None = None,
     by_position: bool = False,
     neurons: Neurons | None = None,
+    unit: Kind = "neuron",
 ) -> pd.DataFrame:
-    """Each prompt's `top_k` neurons, best first; `top_k=None` gives every neuron.
+    """Each prompt's `top_k` neurons, or with `unit="head"` its heads, best first; None gives them all.
 
     A positive `score` supports the answer; each method's function gives its units. Over several positions
     a neuron has one score and its mean activation, unless `by_position` keeps the positions apart.
-    Given `neurons`, only those are ranked, and the costly methods measure no others.
+    Given `neurons`, only those are ranked, and the costly methods measure no others. For a fact with a
+    rival answer, scores are of the margin log p(answer) − log p(rival).
     """
     check_choice("method", method, METHODS)
-    request = Request(at, top_k, by_position, steps, tolerance)
+    check_choice("unit", unit, get_args(Kind))
+    facts, every = as_facts(facts), checked(model).n_layers * count(model, unit)
+    units = None if neurons is None else Units.parse(neurons).checked(model, unit)
+    heads = model.n_heads if unit == "head" else None
+    request = Request(as_place(at), top_k, by_position, steps, tolerance, units, heads)
     request.check(method)
-    facts = as_facts(facts)
-    if neurons is None and top_k is None and isinstance(model, Model):  # before the slow work of tokenising
-        check_result(len(facts) * model.n_layers * model.n_neurons)
+    if units is None and top_k is None:  # before the slow work of tokenising
+        check_result(len(facts) * every)
     prompts = encode(model, facts)
-    scored = np.array([len(request.places(prompt)) for prompt in prompts])
-    if neurons is None:
-        scored *= model.n_layers * model.n_neurons
-    else:
-        pairs = pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
-        scored *= [len(pairs[prompt.fact.id]) for prompt in prompts]
-        request = replace(request, neurons=pairs)
+    scored = np.array([len(request.places(p)) * (len(units.of(p.fact)) if units else every) for p in prompts])
     check_result(int((scored if top_k is None else np.minimum(scored, top_k)).sum()))
 
     best = {p: _best(model, p, s, request) for p, s in score_prompts(model, prompts, method, request)}
     columns = {name: np.concatenate([best[prompt][name] for prompt in prompts]) for name in best[prompts[0]]}
-    return prompt_table(prompts, [len(best[prompt]["score"]) for prompt in prompts], **columns)
+    return for_facts(prompt_table(prompts, [len(best[p]["score"]) for p in prompts], **columns), facts)
 
 
+@splits()
+@isolated
 def activations(model: Model, facts: Facts, *, at: At = "answer", top_k: int | None = 100) -> pd.DataFrame:
     """Each prompt's `top_k` highest activations over the positions `at`; `top_k=None` gives them all."""
     return attribute(model, facts, method="activation", at=at, top_k=top_k, by_position=True).drop(
@@ -100,9 +106,10 @@ def _best(model: Model, prompt: Prompt, scores: Scores, request: Request) -> dic
     if request.by_position:
         columns["position"] = np.array(prompt.positions(request.at))[place]
         columns["token"] = np.array(prompt.tokens, dtype=object)[columns["position"]]
-    activation = scores.activation if request.by_position else scores.activation.mean(1, keepdim=True)
+    activation = request.activations(scores.activation)
+    activation = activation if request.by_position else activation.mean(1, keepdim=True)
     tensors = {"activation": activation, "score": scores.score, **scores.columns}
     numbers = {
         name: t.expand_as(scores.score).cpu().numpy()[index].astype(float) for name, t in tensors.items()
     }
-    return {**columns, "layer": layer, "neuron": neuron, **numbers}
+    return {**columns, "layer": layer, request.kind: neuron, **numbers}

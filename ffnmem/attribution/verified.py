@@ -22,10 +22,11 @@ def verified(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """
     batch.keep_trunk()
     screens, chosen = [], []
-    for prompt, (a, slope) in zip(batch.prompts, slopes(batch, request.at), strict=True):
+    for prompt, outcome in zip(batch.prompts, slopes(batch, request), strict=True):
+        a, slope = torch.stack(outcome.values), torch.stack(outcome.gradients)
         wanted = request.wanted(batch.model, prompt)
         count = max(FEWEST_CANDIDATES, CANDIDATES_PER_RESULT * (request.top_k or wanted.numel()))
-        estimate = request.pooled(a * slope)
+        estimate = request.pooled(torch.stack(outcome.products))
         large = _best(request.pooled(a.abs() * slope.norm(dim=-1, keepdim=True)), wanted, count // 4)
         chosen.append(_best(estimate.masked_fill(large, torch.inf), wanted, count))
         screens.append((a, {"estimate": estimate}))

@@ -22,7 +22,7 @@ from ffnmem.engine.decoding import continuations
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.model.kernels import linear
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Excerpt, excerpts
+from ffnmem.model.prompts import Passage, excerpts
 from ffnmem.validation import check_count
 
 CORPUS_TOKENS = 100_000
@@ -74,7 +74,7 @@ class Ordinary:
         means = self._means("squares", some, range(self.model.n_layers), lambda rows: rows.square().sum(0))
         return [self._shrunk(mean, some) for mean in means]
 
-    def _shrunk(self, diagonal: Float[Tensor, " neuron"], texts: list[Excerpt]) -> Float[Tensor, " neuron"]:
+    def _shrunk(self, diagonal: Float[Tensor, " neuron"], texts: list[Passage]) -> Float[Tensor, " neuron"]:
         """Raise the diagonal, the more the less text there is: unseen directions must not look free to use.
 
         Each entry also grows by a share of itself, which keeps the factorisation sound in fp32 beside the
@@ -85,7 +85,7 @@ class Ordinary:
         return diagonal * (1 + 1e-3) + share * typical
 
     def _means(
-        self, name: str, texts: list[Excerpt], layers: Iterable[int], total: Callable[[Tensor], Tensor]
+        self, name: str, texts: list[Passage], layers: Iterable[int], total: Callable[[Tensor], Tensor]
     ) -> list[Tensor]:
         """Each layer's mean of `total` per token, from the cache or else from one pass over the texts.
 
@@ -96,7 +96,7 @@ class Ordinary:
         found = {layer: mean for layer, path in paths.items() if (mean := _recall(path)) is not None}
         sums: dict[int, Tensor] = {}
 
-        def add(rows: Sequence[Excerpt], layer: int, activations: Tensor) -> None:
+        def add(rows: Sequence[Passage], layer: int, activations: Tensor) -> None:
             real = torch.cat([row[: len(text)] for text, row in zip(rows, activations, strict=True)])
             part = total(real.float())
             sums[layer] = sums[layer].add_(part) if layer in sums else part
@@ -107,7 +107,7 @@ class Ordinary:
             found[layer] = (sums.pop(layer) / sum(map(len, texts))).cpu()
             if not found[layer].isfinite().all():
                 raise ValueError(f"{self.model.name} overflowed in {self.model.dtype}. Load it in float32.")
-            _keep(paths[layer], found[layer])
+            self._keep(paths[layer], found[layer])
         return [found[layer] for layer in paths]
 
     def _sample(self, tokens: int) -> list[str]:
@@ -117,13 +117,24 @@ class Ordinary:
             model = self.model
             starts = [_SENTENCE_START.findall("\n".join(bundled_corpus(code))) for code in ("en", "zh")]
             mixed = filter(None, (start for pair in zip_longest(*starts) for start in pair))
-            openings = [e.ids for e in excerpts(model, islice(cycle(mixed), -(-tokens // _EXCERPT)))]
+            openings = list(excerpts(model, islice(cycle(mixed), -(-tokens // _EXCERPT))))
             rest = continuations(model, openings, _EXCERPT - min(map(len, openings)), seed=0)
-            whole = [[*opening, *more] for opening, more in zip(openings, rest, strict=True)]
+            whole = [[*opening.ids, *more] for opening, more in zip(openings, rest, strict=True)]
             texts = model.vocabulary.tokenizer.backend_tokenizer.decode_batch(whole, skip_special_tokens=True)
             kept = torch.tensor(list(json.dumps(texts).encode()), dtype=torch.uint8)
-            _keep(path, kept)
+            self._keep(path, kept)
         return json.loads(kept.numpy().tobytes())
+
+    def _keep(self, path: Path, tensor: Tensor) -> None:
+        """safetensors writes a temporary file and renames it, so no reader meets half a file."""
+        try:
+            if not self.model.hooked:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                save_file({_checksum(tensor): tensor.contiguous()}, path)
+        except (OSError, SafetensorError) as error:
+            logger.warning(
+                "Can't cache in %s, so the next edit will read the text again: %s", path.parent, error
+            )
 
     def _path(self, name: str, text: object) -> Path:
         key = xxhash.xxh3_128_hexdigest(json.dumps([ffnmem.__version__, self._fingerprint, text]).encode())
@@ -136,7 +147,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FFNMEM_CACHE") or shared / "ffnmem").expanduser()
 
 
-def _first(texts: Iterable[Excerpt], tokens: int) -> list[Excerpt]:
+def _first(texts: Iterable[Passage], tokens: int) -> list[Passage]:
     kept = []
     for text in texts:
         kept.append(text)
@@ -146,16 +157,12 @@ def _first(texts: Iterable[Excerpt], tokens: int) -> list[Excerpt]:
 
 
 def _recall(path: Path) -> Tensor | None:
+    """A cached tensor, if it is there and whole. It is stored under its own checksum."""
     try:
-        return load_file(path)["kept"].clone()
-    except (OSError, SafetensorError, KeyError):
+        return next((kept.clone() for name, kept in load_file(path).items() if name == _checksum(kept)), None)
+    except (OSError, SafetensorError):
         return None
 
 
-def _keep(path: Path, tensor: Tensor) -> None:
-    """safetensors writes a temporary file and renames it, so no reader meets half a file."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({"kept": tensor.contiguous()}, path)
-    except (OSError, SafetensorError) as error:
-        logger.warning(f"Can't cache in {path.parent}, so the next edit will read the text again: {error}")
+def _checksum(tensor: Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.contiguous().numpy().data)

@@ -1,11 +1,11 @@
 """An edit: a small change of the FFNs' values that is computed apart from being applied."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -14,11 +14,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ffnmem.engine.batches import run
-from ffnmem.engine.neurons import Neurons, as_pairs
 from ffnmem.engine.variants import Variant
-from ffnmem.model.kernels import linear
+from ffnmem.interventions.base import Intervention, applied
+from ffnmem.model.kernels import linear, matrix
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
+from ffnmem.model.scope import isolated, replacing
+from ffnmem.units import Neurons, as_neurons
 
 FORMAT = "1"
 _PARTS = ("neurons", "keys", "values")
@@ -46,7 +48,7 @@ class Update:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Edit:
+class Edit(Intervention):
     """A low-rank change of some layers' values, for the weights with the hash `weights_hash` alone.
 
     `failed` holds the ids of the facts whose new answer is not the top answer, even on their own prompt.
@@ -57,6 +59,7 @@ class Edit:
     weights_hash: str
     updates: Mapping[int, Update]
     failed: tuple[str, ...] = ()
+    changes_modules = only_weights = True
 
     def __repr__(self) -> str:
         rank = sum(len(update.values) for update in self.updates.values())
@@ -67,12 +70,13 @@ class Edit:
     def layers(self) -> list[int]:
         return sorted(self.updates)
 
-    @contextmanager
-    def applied(self, model: Model) -> Iterator[Model]:
-        """Change the model's weights for the length of the block, and then restore them to the bit."""
+    def applied(self, model: Model) -> Any:
+        """A context in which the model has the edited weights: `ffnmem.applied(model, edit)`."""
+        return applied(model, self)
+
+    def context(self, model: Model) -> Any:
         self.check(model)
-        with updated(model, self.updates):
-            yield model
+        return updated(model, self.updates)
 
     def check(self, model: Model) -> None:
         """Refuse a model with other weights than those that the edit was computed for."""
@@ -129,17 +133,17 @@ class Edit:
             raise ValueError(f"Can't read {path} as an edit: {error}") from error
 
 
-@contextmanager
-def updated(model: Model, updates: Mapping[int, Update]) -> Iterator[None]:
-    """Add the updates to the weights. The old values are copied back: subtracting would round differently."""
-    with ExitStack() as stack:
-        for layer, update in updates.items():
-            values, neurons = model.values(layer), update.neurons.to(model.device)
-            old = values.index_select(0, neurons)
-            stack.callback(values.index_copy_, 0, neurons, old)
-            change = linear(update.keys.to(model.device), update.values.T.to(model.device))
-            values.index_copy_(0, neurons, change.add_(old).to(values.dtype))
-        yield
+def updated(model: Model, updates: Mapping[int, Update]) -> Any:
+    """A context in which the layers' down projections are replaced by copies with the updates added."""
+    weights = []
+    for layer, update in updates.items():
+        projection, neurons = model.network.projection(layer, "mlp.out"), update.neurons.to(model.device)
+        copy = projection.weight.detach().clone()
+        values = matrix(projection, copy).T
+        change = linear(update.keys.to(model.device), update.values.T.to(model.device))
+        values.index_copy_(0, neurons, change.add_(values.index_select(0, neurons)).to(values.dtype))
+        weights.append((projection.weight, copy))
+    return replacing(weights)
 
 
 def takes(model: Model, prompts: Sequence[Passage], updates: Mapping[int, Update]) -> list[bool]:
@@ -149,10 +153,11 @@ def takes(model: Model, prompts: Sequence[Passage], updates: Mapping[int, Update
 
 
 def by_layer(model: Model, neurons: Neurons) -> dict[int, Int[Tensor, " neuron"]]:
-    pairs = torch.from_numpy(as_pairs(model, neurons))
+    pairs = torch.from_numpy(as_neurons(model, neurons).pairs)
     return {layer: pairs[pairs[:, 0] == layer, 1] for layer in pairs[:, 0].unique().tolist()}
 
 
+@isolated
 def erase(model: Model, neurons: Neurons) -> Edit:
     """An edit that zeroes the neurons' values, which equals `ablate` at all positions of every text."""
     updates = {

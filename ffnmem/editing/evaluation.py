@@ -1,7 +1,7 @@
 """One evaluation for every edit: did it take, does it generalise, and what else did it change?"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pandas as pd
 
@@ -11,7 +11,6 @@ from ffnmem.editing.metrics import Evaluation
 from ffnmem.editing.training_prompts import Rewrites, as_rewrites
 from ffnmem.engine.batches import run
 from ffnmem.engine.decoding import continuations
-from ffnmem.engine.neurons import Neurons
 from ffnmem.engine.reading import ranked_answers
 from ffnmem.engine.results import prediction, prompt_table
 from ffnmem.engine.variants import Variant
@@ -19,8 +18,10 @@ from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.facts.wording import language_of
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Excerpt, Prompt, encode, encode_fact, excerpts
-from ffnmem.splitting import concatenate
+from ffnmem.model.prompts import Passage, Prompt, encode, encode_fact, excerpts
+from ffnmem.model.scope import isolated
+from ffnmem.splitting import concatenate, splits
+from ffnmem.units import Neurons
 from ffnmem.validation import as_list, check_count
 
 _EXCERPT = 128
@@ -36,6 +37,7 @@ class _Test:
     rival: Prompt
 
 
+@isolated
 def evaluate_edit(
     model: Model, edit: Edit, rewrites: Rewrites, *, corpus: Corpus | None = None, generate: int = 20
 ) -> Evaluation:
@@ -50,6 +52,8 @@ def evaluate_edit(
     return next(_evaluations(model, [edit], [as_rewrites(rewrites)], corpus, generate))
 
 
+@splits()
+@isolated
 def try_edits(
     model: Model,
     rewrites: Rewrite | Iterable[Rewrites],
@@ -123,7 +127,7 @@ def _tests(model: Model, rewrite: Rewrite) -> list[_Test]:
         _Test(rewrite, "paraphrase" if n else "rewrite", new, old) for n, (new, old) in enumerate(wordings)
     ]
     for neighbor in rewrite.neighbors:
-        moved = encode_fact(model, replace(neighbor, answer=rewrite.new_answer))
+        moved = encode_fact(model, neighbor.with_answer(rewrite.new_answer))
         kept = encode_fact(model, neighbor)
         tests += [_Test(rewrite, "neighbor", *pair) for pair in zip(kept, moved, strict=True)]
     return tests
@@ -152,7 +156,7 @@ def _answers(model: Model, tests: Sequence[_Test]) -> pd.DataFrame:
     return pd.DataFrame(map(row, tests))
 
 
-def _loss(model: Model, texts: Sequence[Excerpt]) -> float:
+def _loss(model: Model, texts: Sequence[Passage]) -> float:
     """In nats per predicted token."""
     outcomes = run(model, [Variant(text) for text in texts])
     return -sum(outcome.logprob for outcome in outcomes) / sum(len(text.answer) for text in texts)
@@ -161,16 +165,10 @@ def _loss(model: Model, texts: Sequence[Excerpt]) -> float:
 def _written(model: Model, tests: Sequence[_Test], length: int) -> list[str]:
     """The prompt with the model's likeliest tokens in the answer's place."""
     prompts, vocabulary = [test.wanted for test in tests], model.vocabulary
-    if model.masked or not prompts:
-        outcomes = run(model, [Variant(prompt) for prompt in prompts], ranks=True)
-        texts = [
-            [*prompt.ids[: prompt.answer[0]], *outcome.prediction, *prompt.ids[prompt.answer[-1] + 1 :]]
-            for prompt, outcome in zip(prompts, outcomes, strict=True)
-        ]
-    else:
-        openings = [prompt.ids[: prompt.answer[0] + 1] for prompt in prompts]
-        written = continuations(model, openings, length)
-        texts = [[*opening, *rest] for opening, rest in zip(openings, written, strict=True)]
+    texts = [
+        [*prompt.ids[: prompt.answer[0] + (not model.masked)], *ids, *prompt.ids[prompt.answer[-1] + 1 :]]
+        for prompt, ids in zip(prompts, continuations(model, prompts, length), strict=True)
+    ]
     return [
         vocabulary.text(ids[len(vocabulary.opening) : len(ids) - len(vocabulary.closing)]) for ids in texts
     ]

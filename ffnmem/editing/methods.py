@@ -13,12 +13,13 @@ from ffnmem.editing.edits import Edit, Update, takes
 from ffnmem.editing.neuron_edit import Located, optimise_values, swap_embeddings
 from ffnmem.editing.rome_memit import Plan, default_layers, write_layers
 from ffnmem.editing.training_prompts import Rewrites, as_rewrites, lessons, write_at
-from ffnmem.engine.neurons import Neurons, pairs_by_fact
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.localise.locating import locate
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import first_prompt
+from ffnmem.model.scope import isolated
+from ffnmem.units import Neurons, as_neurons
 from ffnmem.validation import check_choice, check_count, indices
 
 logger = logging.getLogger("ffnmem")
@@ -31,6 +32,7 @@ _DEFAULTS: dict[str, dict[str, float]] = {
 }
 
 
+@isolated
 def edit(
     model: Model,
     rewrites: Rewrites,
@@ -59,8 +61,10 @@ def edit(
     made = next(edits(model, [as_rewrites(rewrites)], options))
     if made.failed:
         logger.warning(
-            f"The edit didn't take for {len(made.failed)} of its facts, such as {made.failed[0]!r}: the new "
-            "answer is not the top one. See edit.failed, and try a larger clamp=, steps= or other layers=."
+            "The edit didn't take for %d of its facts, such as %r: the new answer is not the top one. "
+            "See edit.failed, and try a larger clamp=, steps= or other layers=.",
+            len(made.failed),
+            made.failed[0],
         )
     return made
 
@@ -153,8 +157,8 @@ def _located(
         # One at a time, or the other rewrites would be each fact's controls.
         alone = (first_prompt(model, fact).alone for fact in facts)
         neurons = pd.concat(locate(model, fact, k=int(options["k"]), seed=options.seed) for fact in alone)
-    located = {}
-    for name, pairs in pairs_by_fact(model, facts, neurons).items():
+    located, units = {}, as_neurons(model, neurons)
+    for name, pairs in ((fact.id, units.of(fact)) for fact in facts):
         located[name] = pairs[[layer in layers for layer in pairs[:, 0]]]
         if not len(located[name]):
             raise ValueError(f"None of the neurons of {name!r} lies in the layers {layers}.")

@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 from numpy import ndarray
 
-from ffnmem.statistics import RESAMPLES, interval
+from ffnmem.statistics import interval
 
 # For each kind of prompt: the share that prefer the wanted answer to its rival, and that put it first.
 _MEASURES = {
@@ -43,7 +43,14 @@ class Evaluation:
         """
         before, after = self._per_rewrite("before"), self._per_rewrite("after")
         three = [names[0] for names in _MEASURES.values()]
-        rows = [("score", _score(before[three])[0], *_score(after[three]), len(after))]
+        rows = [
+            (
+                "score",
+                _harmonic(before[three].mean().to_numpy()),
+                *interval(after[three], _harmonic),
+                len(after),
+            )
+        ]
         rows += [(name, before[name].mean(), *interval(after[name]), after[name].count()) for name in after]
         losses = self.loss["loss_after"]
         rows.append(("loss", self.loss["loss_before"].mean(), *interval(losses), len(losses)))
@@ -63,17 +70,6 @@ class Evaluation:
         return self.summary.round(3).to_string(index=False) + failed
 
 
-def _score(shares: pd.DataFrame) -> tuple[float, float, float]:
-    """The harmonic mean of the columns' means, with its interval. Whole rewrites are resampled."""
-    values, present = shares.fillna(0).to_numpy(), shares.notna().to_numpy()
-
-    def harmonic(counts: Float[ndarray, "*sample rewrite"]) -> Float[ndarray, "*sample"]:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return values.shape[1] / ((counts @ present) / (counts @ values)).sum(-1)
-
-    score = float(harmonic(np.ones(len(values))))
-    if len(values) < 2 or np.isnan(score):
-        return score, np.nan, np.nan
-    counts = np.random.default_rng(0).multinomial(len(values), [1 / len(values)] * len(values), RESAMPLES)
-    low, high = np.nanpercentile(harmonic(counts), [2.5, 97.5])
-    return score, low, high
+def _harmonic(means: Float[ndarray, "*sample measure"]) -> Float[ndarray, "*sample"]:
+    with np.errstate(divide="ignore"):
+        return means.shape[-1] / (1 / means).sum(-1)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ffnmem.editing.training_prompts import Lesson, write_at
 from ffnmem.engine.batches import Batch
-from ffnmem.engine.variants import Change, Outcome, Read, Variant
+from ffnmem.engine.memory import cached_tokens
+from ffnmem.engine.variants import Change, Objective, Outcome, Read, Variant
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Prompt
+from ffnmem.model.prompts import Passage, Prompt
 from ffnmem.progress import progress
 
 KL_WEIGHT = 0.0625
@@ -23,7 +24,6 @@ GOOD_LOSS = 0.05
 STEP = 0.23
 DECAY = 0.065
 
-Objective = Callable[[Float[Tensor, "answer vocabulary"]], Float[Tensor, ""]]
 Slopes = Callable[
     [Float[Tensor, "row model"], Bool[Tensor, " owner"]],
     tuple[Float[Tensor, " owner"], Float[Tensor, "row model"]],
@@ -65,7 +65,7 @@ def terms(batch: Batch[Prompt], lessons: Sequence[Lesson]) -> list[list[Term]]:
     ]
 
 
-def _divergence(before: Tensor, log_probs: Tensor) -> Tensor:
+def _divergence(before: Tensor, _prompt: Passage, log_probs: Tensor) -> Tensor:
     return (log_probs.exp() * (log_probs - before)).sum(1).mean()
 
 
@@ -135,7 +135,7 @@ def _shifts(
 
 def lesson_batches(model: Model, lessons: Sequence[Lesson]) -> Iterator[tuple[list[Lesson], Batch[Prompt]]]:
     """Whole lessons, as many at a time as have unchanged passes that fit in half the memory budget."""
-    most = model.memory // (2 * 3 * model.n_layers * model.d_model * model.dtype.itemsize)
+    most = cached_tokens(model)
     group: list[Lesson] = []
     prompts: list[Prompt] = []
     for lesson in lessons:

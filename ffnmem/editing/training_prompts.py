@@ -114,6 +114,6 @@ def _prefixes(ordinary: Ordinary, count: int, seed: int, chinese: bool) -> list[
     for number in range(count):
         text = drawn[number % len(drawn)]
         spans = text.spans[: _PREFIX_TOKENS[number % len(_PREFIX_TOKENS)]]
-        words = _NOT_PROSE.sub(" ", text.text[spans[0][0] : spans[-1][1]]).strip()
+        words = _NOT_PROSE.sub(" ", text.sentence[spans[0][0] : spans[-1][1]]).strip()
         prefixes.append(words + ("。" if chinese else ". "))
     return prefixes

@@ -1,6 +1,7 @@
 """The vocabulary head, run only where answers are predicted."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -8,11 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ffnmem.engine.forward import Branch
+from ffnmem.engine.memory import logit_rows
 from ffnmem.model.language_model import Model
-
-# On a CPU, larger blocks come fresh from the operating system each time, and faulting them in is slow.
-_CPU_LOGIT_BYTES = 30 * 2**20
-_FEWEST_POSITIONS = 96
 
 
 def read_answers(
@@ -57,7 +55,9 @@ def read_answers(
             if distribution:
                 outcome.log_probs = log_probs[own].clone()
             if branch.variant.objective is not None:
-                outcome.objective, slope = _objective(branch.variant.objective, log_probs[own], gradient)
+                outcome.objective, slope = _objective(
+                    partial(branch.variant.objective, branch.variant.prompt), log_probs[own], gradient
+                )
                 own_slopes.append((own, slope))
         if edge:
             in_logits = log_probs.exp_().neg_().scatter_add_(1, targets, torch.ones_like(chosen))
@@ -78,10 +78,8 @@ def _objective(
 
 
 def _groups(model: Model, branches: list[Branch]) -> Iterator[list[Branch]]:
-    budget = _CPU_LOGIT_BYTES if model.device.type == "cpu" else model.memory // 8
-    most = max(_FEWEST_POSITIONS, budget // (4 * model.network.hf.config.vocab_size))
     total = sum(len(branch.variant.prompt.answer) for branch in branches)
-    even = total / max(1, -(-total // most))
+    even = total / max(1, -(-total // logit_rows(model)))
     group: list[Branch] = []
     size = 0
     for branch in branches:

@@ -6,9 +6,9 @@ what its variant is batched with.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Generic, TypeVar
 
 import torch
@@ -18,6 +18,8 @@ from torch import Tensor
 from ffnmem.engine.answers import read_answers
 from ffnmem.engine.forward import Branch, Pass
 from ffnmem.engine.kv_cache import Trunk
+from ffnmem.engine.memory import batch_tokens, pass_tokens
+from ffnmem.engine.sides import combined, other_variants
 from ffnmem.engine.variants import Change, Cut, Outcome, Read, Variant
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
@@ -26,8 +28,6 @@ from ffnmem.progress import progress
 
 P = TypeVar("P", bound=Passage)
 
-# Enough rows for a CPU's matrix products to reach their peak, and few enough to stay in its cache.
-_CPU_TOKENS = 1024
 # What one more pass costs, in tokens: it streams all the weights from memory, and runs every block's Python.
 _PASS_COST = {"cpu": 96, "gpu": 2048}
 
@@ -44,7 +44,8 @@ class Batch(Generic[P]):
 
     def __init__(self, model: Model, prompts: Sequence[P]) -> None:
         self.model, self.prompts = model, prompts
-        self._numbers = {id(prompt): number for number, prompt in enumerate(prompts)}
+        self._sides = [side for prompt in prompts for side in prompt.sides]
+        self._numbers = {id(side): number for number, side in enumerate(self._sides)}
         self._trunk: Trunk | None = None
 
     def run(
@@ -61,6 +62,15 @@ class Batch(Generic[P]):
         `gradient` adds a gradient for each read, `ranks` the answer's rank and the prediction, and
         `distribution` the whole vocabulary's log-probabilities. Without `head` there are only the reads.
         """
+        if head and len(self._sides) > len(self.prompts):
+            sides = [(variant, *other_variants(variant)) for variant in variants]
+            found = iter(self._run(chain.from_iterable(sides), gradient, ranks, distribution, head))
+            return [combined(own[0], list(islice(found, len(own)))) for own in sides]
+        return self._run(variants, gradient, ranks, distribution, head)
+
+    def _run(
+        self, variants: Iterable[Variant], gradient: bool, ranks: bool, distribution: bool, head: bool
+    ) -> list[Outcome]:
         branches = [self._branch(variant) for variant in variants]
         if self._trunk is None and self._trunk_pays(branches, gradient):
             self.keep_trunk()
@@ -75,7 +85,7 @@ class Batch(Generic[P]):
                 if head:
                     wanted = {"gradient": gradient, "ranks": ranks, "distribution": distribution}
                     slopes = read_answers(self.model, one.branches, hidden, **wanted)
-                    if hidden.requires_grad:
+                    if gradient and one.reading():
                         one.backward(hidden, slopes)
                 advance(len(group))
         return [branch.outcome for branch in branches]
@@ -83,9 +93,9 @@ class Batch(Generic[P]):
     def keep_trunk(self) -> None:
         """Run the unchanged passes now. `run` does so itself if they pay within that one call."""
         if self._trunk is None:
-            trunk = Trunk(len(self.prompts), max(map(len, self.prompts)))
+            trunk = Trunk(len(self._sides), max(map(len, self._sides)))
             with self.model.network.running():
-                for group in _passes(self.model, _unchanged(self.prompts), gradient=False):
+                for group in _passes(self.model, _unchanged(self._sides), gradient=False):
                     Pass(self.model, group, fill=trunk).forward()
             self._trunk = trunk
 
@@ -103,22 +113,22 @@ class Batch(Generic[P]):
         saved = sum(depth * len(b.variant.prompt) - (depth - b.layer) * b.width for b in branches)
         if gradient:
             saved += sum((depth - b.layer) * b.start for b in branches)
-        return saved > depth * (sum(map(len, self.prompts)) + _pass_cost(self.model) // 2)
+        return saved > depth * (sum(map(len, self._sides)) + _pass_cost(self.model) // 2)
 
 
 def batches(model: Model, prompts: Iterable[P], description: str = "Running the model") -> Iterator[Batch[P]]:
     """Consecutive prompts, as many at a time as fit in the budget with every neuron's value and gradient."""
-    most = model.memory // (8 * model.n_layers * (3 * model.d_model + 2 * model.n_neurons))
+    most = batch_tokens(model)
     group: list[P] = []
-    longest = 0
+    rows = longest = 0
     with progress(description, len(prompts) if isinstance(prompts, Sized) else None) as advance:
         for prompt in prompts:
-            if group and (len(group) + 1) * max(longest, len(prompt)) > most:
+            if group and (rows + len(prompt.sides)) * max(longest, len(prompt)) > most:
                 yield Batch(model, group)
                 advance(len(group))
-                group, longest = [], 0
+                group, rows, longest = [], 0, 0
             group.append(prompt)
-            longest = max(longest, len(prompt))
+            rows, longest = rows + len(prompt.sides), max(longest, len(prompt))
         if group:
             yield Batch(model, group)
 
@@ -165,10 +175,10 @@ def scan(
     for batch in batches(model, prompts, "Reading text"):
         for group in _passes(model, _unchanged(batch.prompts), gradient=False):
             rows = [batch.prompts[branch.prompt] for branch in group]
-            with model.network.running(), ExitStack() as stack, suppress(_Seen):
-                for layer in layers:
-                    stack.enter_context(model.network.hook(site, layer, partial(show, rows, layer)))
-                Pass(model, group).forward(trim=False)
+            with model.network.running(), suppress(_Seen):
+                Pass(model, group).forward(
+                    watch=[(site, layer, partial(show, rows, layer)) for layer in layers]
+                )
 
 
 def _unchanged(prompts: Sequence[Passage]) -> list[Branch]:
@@ -183,11 +193,7 @@ def _passes(model: Model, branches: list[Branch], gradient: bool) -> Iterator[li
     """Group branches of like width. A pass ends when it is full, or its padding costs more than another."""
     if not branches:
         return
-    longest = max(len(branch.variant.prompt) for branch in branches)
-    per_token = 4 * (4 * model.n_neurons + 12 * model.d_model + 3 * model.bridge.cfg.n_heads * longest)
-    most = model.memory // (2 * per_token * (model.n_layers if gradient else 1))
-    if model.device.type == "cpu":
-        most = min(most, _CPU_TOKENS)
+    most = pass_tokens(model, max(len(branch.variant.prompt) for branch in branches), gradient)
     pass_cost = _pass_cost(model)
     group: list[Branch] = []
     padding = 0

@@ -1,66 +1,112 @@
-"""Let a causal model write: many texts at a time, with a key-value cache."""
+"""Let a model write, under the interventions in force: many texts at a time, with a KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ffnmem.engine.batches import run
+from ffnmem.engine.memory import cached_tokens
+from ffnmem.engine.packing import Layout, Spans
+from ffnmem.engine.taps import Taps
+from ffnmem.engine.variants import Variant, in_force, within
 from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import Passage
+from ffnmem.model.scope import overriding
 from ffnmem.progress import progress
 
 _MOST_ROWS = 128
 
 
 def continuations(
-    model: Model, openings: Sequence[Sequence[int]], length: int, *, seed: int | None = None
+    model: Model, prompts: Sequence[Passage], length: int, *, seed: int | None = None
 ) -> list[list[int]]:
-    """Up to `length` tokens after each opening: the likeliest or, given a `seed`, drawn from the model.
+    """What the model writes in the place of each prompt's answer, or after a prompt that has none.
 
-    A text stops before its end-of-text token, and at the model's context length.
+    A masked model fills its masks one at a time, from the left. A causal model writes up to `length` tokens:
+    the likeliest or, given a `seed`, samples. It stops before an end-of-text token, or at its context's end.
     """
-    longest = max(map(len, openings))
-    length = min(length, model.vocabulary.context - longest + 1)
+    if model.masked:
+        return _fill_masks(model, prompts)
+    sizes = [prompt.answer[0] + 1 if prompt.answer else len(prompt) for prompt in prompts]
+    lengths = np.minimum(length, model.vocabulary.context - np.array(sizes, dtype=int) + 1)
+    # Each prompt as it will be: the positions that predict the new tokens are its answer's.
+    whole = [
+        replace(p, ids=p.ids[:size] + (0,) * (n - 1), answer=tuple(range(size - 1, size - 1 + n)))
+        for p, size, n in zip(prompts, sizes, lengths.tolist(), strict=True)
+    ]
     draws = None
     if seed is not None:
-        draws = torch.rand(len(openings), length, generator=torch.Generator().manual_seed(seed))
-    cache_bytes = 2 * model.n_layers * model.d_model * model.dtype.itemsize * (longest + length)
-    rows = max(1, min(_MOST_ROWS, model.memory // (2 * cache_bytes)))
+        draws = torch.rand(len(whole), length, generator=torch.Generator().manual_seed(seed))
+    rows = max(1, min(_MOST_ROWS, cached_tokens(model) // max(map(len, whole), default=1)))
     texts: list[list[int]] = []
-    with model.network.running(), progress("Writing text", len(openings)) as advance:
-        for start in range(0, len(openings), rows):
+    with model.network.running(), progress("Writing text", len(whole)) as advance:
+        for start in range(0, len(whole), rows):
             part = slice(start, start + rows)
-            texts += _write(model, openings[part], length, None if draws is None else draws[part])
-            advance(len(openings[part]))
-    end = model.vocabulary.tokenizer.eos_token_id
-    return [text[: text.index(end)] if end in text else text for text in texts]
+            texts += _write(model, whole[part], None if draws is None else draws[part])
+            advance(len(whole[part]))
+    return texts
+
+
+def _fill_masks(model: Model, prompts: Sequence[Passage]) -> list[list[int]]:
+    ids = [list(prompt.ids) for prompt in prompts]
+    for mask in range(max((len(prompt.answer) for prompt in prompts), default=0)):
+        unfilled = [(p, own) for p, own in zip(prompts, ids, strict=True) if mask < len(p.answer)]
+        outcomes = run(model, [Variant(replace(p, ids=tuple(own))) for p, own in unfilled], ranks=True)
+        for (prompt, own), outcome in zip(unfilled, outcomes, strict=True):
+            own[prompt.answer[mask]] = outcome.prediction[mask]
+    return [[own[position] for position in p.answer] for p, own in zip(prompts, ids, strict=True)]
 
 
 def _write(
-    model: Model, openings: Sequence[Sequence[int]], length: int, draws: Float[Tensor, "row token"] | None
+    model: Model, prompts: Sequence[Passage], draws: Float[Tensor, "row token"] | None
 ) -> list[list[int]]:
     """Padding goes on the left, so that every row's next token is in the last column."""
-    width = max(map(len, openings))
-    ids = torch.tensor([[0] * (width - len(own)) + list(own) for own in openings], device=model.device)
-    real = torch.tensor([[0] * (width - len(own)) + [1] * len(own) for own in openings], device=model.device)
-    positions = (real.cumsum(1) - 1).clamp(min=0)
-    cache, written = None, []
-    for step in range(length):
-        output = model.network.hf(
-            input_ids=ids,
-            attention_mask=real,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+    network, device = model.network, model.device
+    sizes, lengths = np.array([(prompt.answer[0] + 1, len(prompt)) for prompt in prompts]).T
+    padding, numbers, width = sizes.max() - sizes, np.arange(len(prompts)), int(sizes.max())
+    columns = np.arange(width + max(len(prompt.answer) for prompt in prompts) - 1) - padding[:, None]
+    real = torch.as_tensor(columns >= 0, device=device).long()
+    positions = torch.as_tensor(columns.clip(0, lengths[:, None] - 1), device=device)
+    ids = torch.tensor(
+        [(0,) * n + p.ids[: width - n] for p, n in zip(prompts, padding, strict=True)], device=device
+    )
+    steps, ends = [in_force(model, prompt) for prompt in prompts], model.end_tokens
+    texts: list[list[int]] = [[] for _ in prompts]
+    cache, start, writing = None, 0, set(range(len(prompts)))
+    for step, stop in enumerate(range(width, columns.shape[1] + 1)):
+        spans = Spans(numbers, start - padding, lengths, stop - start)
+        rows, taps = Layout(spans, device, numbers, positions[:, start:stop], positions[:, :stop]), Taps()
+        for row in writing:
+            taps.add(row, within(steps[row], start - padding[row], stop - padding[row]))
+        hooks = [hook for layer in list(taps.sites) for hook in taps.hooks(layer, rows)]
+        cutting = ((network.blocks[layer], partial(_cut, model, taps, rows, layer)) for layer in taps.cuts)
+        with network.hooks(hooks), overriding(cutting):
+            inputs = {"input_ids": ids, "attention_mask": real[:, :stop], "position_ids": rows.positions}
+            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
         # A head may be padded past the tokenizer's last token.
         logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float()
         ids = logits.argmax(1, keepdim=True) if draws is None else _draw(logits, draws[:, step])
-        cache, positions = output.past_key_values, positions[:, -1:] + 1
-        real = torch.cat([real, real[:, -1:]], dim=1)
-        written.append(ids)
-    return torch.cat(written, dim=1).tolist()
+        cache, start, tokens = output.past_key_values, stop, ids.flatten().tolist()
+        writing = {row for row in writing if step < len(prompts[row].answer) and tokens[row] not in ends}
+        for row in writing:
+            texts[row].append(tokens[row])
+        if not writing:
+            break
+    return texts
+
+
+def _cut(model: Model, taps: Taps, rows: Layout, layer: int, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a block with the cuts in its mask, which the model may pass by name or by place."""
+    block, placed = model.network.blocks[layer], dict(zip(model.network.argument_names, args, strict=False))
+    holder = placed if "attention_mask" in placed else kwargs
+    holder["attention_mask"] = taps.mask(layer, rows, holder["attention_mask"])
+    return type(block).forward(block, *placed.values(), **kwargs)
 
 
 def _draw(logits: Float[Tensor, "row vocabulary"], uniform: Float[Tensor, " row"]) -> Int[Tensor, "row 1"]:

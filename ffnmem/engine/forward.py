@@ -1,10 +1,9 @@
 """One pass: many variants through the blocks together, each joining at its own layer."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +12,13 @@ from torch import Tensor
 
 from ffnmem.engine.kv_cache import PrefixCache, Trunk
 from ffnmem.engine.packing import Rows, Spans
-from ffnmem.engine.taps import Tap, cut_attention
-from ffnmem.engine.variants import Cut, Outcome, Variant
-from ffnmem.model.kernels import overriding, project_some
+from ffnmem.engine.taps import Tap, Taps
+from ffnmem.engine.variants import Outcome, Variant, in_force, within
+from ffnmem.model.kernels import project_some
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Call, Site
 from ffnmem.model.prompts import Passage
+from ffnmem.model.scope import Hook, overriding
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,22 +63,21 @@ class Pass:
             [(b.prompt, b.start, len(b.variant.prompt)) for b in self.branches]
         ).T
         self.spans = Spans(prompt, start, length, int((length - start).max()))
-        self.taps: dict[int, dict[Site, Tap]] = defaultdict(lambda: defaultdict(Tap))
-        self.cuts: dict[int, list[tuple[int, Cut]]] = defaultdict(list)
-        for number, variant in enumerate(self.variants):
-            for change in variant.changes:
-                self.taps[change.layer][change.site].changes.append((number, change))
-            for place, read in enumerate(variant.reads):
-                self.taps[read.layer][read.site].reads.append((number, place, read))
-            for cut in variant.cuts:
-                self.cuts[cut.layer].append((number, cut))
+        self.taps = Taps()
+        for number, branch in enumerate(self.branches):
+            variant = branch.variant
+            self.taps.add(number, (*variant.changes, *variant.cuts), variant.reads)
+            if model.in_force:  # What they do before the branch's start is in the trunk already.
+                self.taps.add(
+                    number, within(in_force(model, variant.prompt), branch.start, len(variant.prompt))
+                )
         self._answers = (
             np.repeat(np.arange(len(self.variants)), [len(v.prompt.answer) for v in self.variants]),
             np.array([position for v in self.variants for position in v.prompt.answer], dtype=int),
         )
 
-    def forward(self, *, trim: bool = True) -> Float[Tensor, "answer model"]:
-        """The last residual stream at the answers. `trim` spares the last block the other tokens."""
+    def forward(self, *, watch: Sequence[tuple[Site, int, Hook]] = ()) -> Float[Tensor, "answer model"]:
+        """The last residual stream at the answers. The hooks in `watch` see every token, after any change."""
         prompts, device = [variant.prompt for variant in self.variants], self.model.device
         state, calls = embed(self.model, [max(prompts, key=len)] if self.trunk else prompts)
         live = np.searchsorted([b.layer for b in self.branches], np.arange(self.model.n_layers), side="right")
@@ -97,38 +96,35 @@ class Pass:
                 count = live[layer]
             if self.fill:
                 self.fill.store("input", layer, rows.prompt, state)
-            state = rows.unpack(self._block(layer, rows, rows.pack(state), calls[layer], trim))
+            state = rows.unpack(self._block(layer, rows, rows.pack(state), calls[layer], watch))
         variants, positions = self._answers
         return state[rows.tensor(variants), rows.tensor(positions - self.spans.start[variants])]
 
-    def _block(self, layer: int, rows: Rows, hidden: Tensor, plain: Call, trim: bool) -> Tensor:
+    def _block(
+        self, layer: int, rows: Rows, hidden: Tensor, plain: Call, watch: Sequence[tuple[Site, int, Hook]]
+    ) -> Tensor:
         network = self.model.network
         call = rows.call(plain, hidden.dtype, causal=not network.masked)
-        if self.cuts[layer]:
-            call["attention_mask"] = cut_attention(call["attention_mask"], rows, self.cuts[layer])
+        call["attention_mask"] = self.taps.mask(layer, rows, call["attention_mask"])
         if self.fill and self.model.shares_prefix:
             call[network.cache_argument] = PrefixCache(self.fill, layer, rows, filling=True)
         elif self.trunk and rows.prefix:
             call[network.cache_argument] = PrefixCache(self.trunk, layer, rows, filling=False)
-        with ExitStack() as stack:
-            for site, tap in self.taps[layer].items():
-                in_place = site == "neurons" and not torch.is_grad_enabled()
-                stack.enter_context(network.hook(site, layer, partial(tap, rows, in_place)))
-            if trim and layer == self.model.n_layers - 1:
-                stack.enter_context(self._only_needed_tokens(layer, rows))
+        hooks = [*self.taps.hooks(layer, rows), *(hook for hook in watch if hook[1] == layer)]
+        last = not watch and layer == self.model.n_layers - 1
+        with network.hooks(hooks), overriding(self._only_needed_tokens(layer, rows) if last else ()):
             return network.block(layer, hidden, call)
 
-    def _only_needed_tokens(self, layer: int, rows: Rows) -> ExitStack:
+    def _only_needed_tokens(self, layer: int, rows: Rows) -> list[Any]:
         """After the last attention, only the tokens that are read or that predict the answer matter."""
         needed = [rows.tokens(*self._answers)]
-        for tap in self.taps[layer].values():
+        for tap in self.taps.sites[layer].values():
             needed += [rows.tokens(v, np.array(read.positions, dtype=int)) for v, _, read in tap.reads]
         tokens = rows.tensor(np.unique(np.concatenate(needed)))
-        stack = ExitStack()
-        if 2 * len(tokens) < rows.positions.numel():
-            modules = self.model.network.after_attention(layer)
-            stack.enter_context(overriding((m, partial(project_some, m, tokens)) for m in modules))
-        return stack
+        modules = (
+            self.model.network.after_attention(layer) if 2 * len(tokens) < rows.positions.numel() else []
+        )
+        return [(module, partial(project_some, module, tokens)) for module in modules]
 
     def hand_out_values(self) -> None:
         self._hand_out("values", lambda tap: tap.values)
@@ -137,19 +133,19 @@ class Pass:
         self, hidden: Float[Tensor, "answer model"], gradient: Float[Tensor, "answer model"]
     ) -> None:
         """Carry a gradient at the answers back to every read."""
-        taps = self._reading()
+        taps = self.reading()
         outputs = [tap.output for tap in taps]
         gradients = torch.autograd.grad(hidden, outputs, gradient, materialize_grads=True)
         by_tap = dict(zip(map(id, taps), gradients, strict=True))
         self._hand_out("gradients", lambda tap: tap.per_read(by_tap[id(tap)]))
 
-    def _reading(self) -> list[Tap]:
-        return [tap for sites in self.taps.values() for tap in sites.values() if tap.reads]
+    def reading(self) -> list[Tap]:
+        return [tap for sites in self.taps.sites.values() for tap in sites.values() if tap.reads]
 
     def _hand_out(self, name: str, tensors_of: Callable[[Tap], Sequence[Tensor]]) -> None:
         found = {
             (number, place): tensor
-            for tap in self._reading()
+            for tap in self.reading()
             for (number, place, _), tensor in zip(tap.reads, tensors_of(tap), strict=True)
         }
         for number, branch in enumerate(self.branches):

@@ -30,7 +30,25 @@ class Spans:
         return np.minimum(unclipped, self.length[variants][..., None] - 1)
 
 
-class Rows:
+@dataclass
+class Layout:
+    """Where each variant's tokens lie among a pass's rows, and the position of each query and key there."""
+
+    spans: Spans
+    device: torch.device
+    slot_of: Int[ndarray, " variant"]
+    positions: Int[Tensor, "row query"]
+    key_positions: Int[Tensor, "row key"]
+
+    def tensor(self, indices: Any) -> Tensor:
+        return torch.as_tensor(indices, dtype=torch.long, device=self.device)
+
+    def tokens(self, variants: Any, positions: Any) -> Int[ndarray, " token"]:
+        """Where positions of variants lie once the rows are flattened."""
+        return self.slot_of[variants] * self.spans.width + positions - self.spans.start[variants]
+
+
+class Rows(Layout):
     """The first `count` variants of a pass, as rows of slots. Spare slots repeat a variant."""
 
     def __init__(self, spans: Spans, count: int, device: torch.device) -> None:
@@ -46,9 +64,6 @@ class Rows:
         self._masks: dict[int, Tensor] = {}
         self._placed: dict[int, Tensor] = {}
 
-    def tensor(self, indices: Any) -> Tensor:
-        return torch.as_tensor(indices, dtype=torch.long, device=self.device)
-
     def pack(self, state: Float[Tensor, "variant token model"]) -> Float[Tensor, "row slot_token model"]:
         if self.variant_in.shape[1] == 1:
             return state
@@ -60,10 +75,6 @@ class Rows:
         return hidden.reshape(-1, self.spans.width, hidden.shape[-1]).index_select(
             0, self.tensor(self.slot_of)
         )
-
-    def tokens(self, variants: Any, positions: Any) -> Int[ndarray, " token"]:
-        """Where positions of variants lie once the rows are flattened."""
-        return self.slot_of[variants] * self.spans.width + positions - self.spans.start[variants]
 
     def call(self, plain: Call, dtype: torch.dtype, *, causal: bool) -> Call:
         """A block's arguments for these rows, given those for prompts that start at position 0."""

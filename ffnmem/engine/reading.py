@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.engine.batches import Batch, batches, scan
+from ffnmem.engine.sides import combined
 from ffnmem.engine.variants import Outcome, Read, Variant
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.wording import language_of
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.prompts import At, Excerpt, Prompt, excerpts
+from ffnmem.model.places import At
+from ffnmem.model.prompts import Passage, Prompt, excerpts
 
 States = dict[Site, Float[Tensor, "layer position unit"]]
 
@@ -24,10 +27,11 @@ def ranked_answers(model: Model, prompts: Iterable[Prompt]) -> dict[Prompt, Outc
     A wording's answers of one token, and in a masked model all of one length, need one pass between them.
     """
     sharing: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Prompt]] = {}
-    for prompt in prompts:
-        sharing.setdefault((prompt.ids, prompt.answer), []).append(prompt)
+    prompts = list(prompts)
+    for side in (side for prompt in prompts for side in prompt.sides):
+        sharing.setdefault((side.ids, side.answer), []).append(side)
     found = {}
-    for batch in batches(model, sorted((alike[0] for alike in sharing.values()), key=len)):
+    for batch in batches(model, sorted((replace(alike[0]) for alike in sharing.values()), key=len)):
         outcomes = batch.run(map(Variant, batch.prompts), ranks=True, distribution=True)
         for first, outcome in zip(batch.prompts, outcomes, strict=True):
             assert outcome.log_probs is not None
@@ -36,7 +40,7 @@ def ranked_answers(model: Model, prompts: Iterable[Prompt]) -> dict[Prompt, Outc
                 ahead = int((outcome.log_probs > own[:, None]).sum(1).max())
                 rank = 1 + max(ahead, outcome.prediction != prompt.targets)  # a tie isn't first place
                 found[prompt] = replace(outcome, logprob=sum(own.tolist()), rank=rank, log_probs=None)
-    return found
+    return {p: combined(Variant(p), [found[side] for side in p.sides]) for p in dict.fromkeys(prompts)}
 
 
 def every_layer(model: Model, positions: Sequence[int], *sites: Site) -> list[Read]:
@@ -64,27 +68,36 @@ def read_site(
     return [states[site] for states in read_sites(batch, at, site)]
 
 
-def ordinary_text(prompt: Prompt) -> list[str]:
+def ordinary_text(prompt: Passage) -> list[str]:
     """The package's own text in the prompt's language."""
-    return bundled_corpus(language_of(prompt.text))
+    return bundled_corpus(language_of(prompt.text if isinstance(prompt, Prompt) else prompt.sentence))
 
 
-def ordinary_positions(model: Model, excerpt: Excerpt) -> range:
+def ordinary_positions(model: Model, excerpt: Passage) -> range:
     """An excerpt's own positions, less a causal model's first, whose activations dwarf all others."""
     return range(max(excerpt.body.start, int(not model.masked)), excerpt.body.stop)
 
 
-def mean_activations(model: Model, corpus: Corpus) -> Float[Tensor, "layer neuron"]:
-    totals = torch.zeros(model.n_layers, model.n_neurons, dtype=torch.float64)
+def mean_activations(
+    model: Model, corpus: Corpus | None, site: Site = "neurons"
+) -> Float[Tensor, "layer unit"]:
+    sums: list[Any] = [0] * model.n_layers
     counts = torch.zeros(model.n_layers, 1)
 
-    def add(rows: Sequence[Excerpt], layer: int, activations: Tensor) -> None:
-        for excerpt, row in zip(rows, activations, strict=True):
-            own = ordinary_positions(model, excerpt)
-            totals[layer] += row[own.start : own.stop].sum(0, dtype=torch.float32).cpu()
-            counts[layer] += len(own)
+    def add(rows: Sequence[Passage], layer: int, activations: Tensor) -> None:
+        own = ordinary_tokens(model, rows, activations)
+        sums[layer] += own.sum(0).cpu().double()
+        counts[layer] += len(own)
 
-    scan(model, excerpts(model, read_corpus(corpus)), add)
+    scan(model, excerpts(model, read_corpus(corpus)), add, site=site)
     if not counts.all():
         raise ValueError("The corpus has too little text to take a mean over.")
-    return (totals / counts).float().to(model.device)
+    return (torch.stack(sums) / counts).float().to(model.device)
+
+
+def ordinary_tokens(
+    model: Model, rows: Sequence[Passage], x: Float[Tensor, "row position unit"]
+) -> Float[Tensor, "token unit"]:
+    """What a scan shows, at the rows' `ordinary_positions` alone."""
+    kept = (ordinary_positions(model, excerpt) for excerpt in rows)
+    return torch.cat([row[own.start : own.stop] for row, own in zip(x, kept, strict=True)]).float()

@@ -1,7 +1,7 @@
 """Other rules for the backward pass. Each leaves the forward pass as it is."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,10 @@ from torch.overrides import TorchFunctionMode
 from transformer_lens.model_bridge.generalized_components import NormalizationBridge
 
 from ffnmem.engine.unembedding import norm_after_ffn
+from ffnmem.engine.variants import SITES
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
+from ffnmem.model.scope import overriding
 
 
 @contextmanager
@@ -23,21 +25,21 @@ def relevance_rules(model: Model) -> Iterator[None]:
     network = model.network
     sides: tuple[Site, ...] = ("gate", "up") if network.gated else ("up",)
     inputs: dict[Site, Tensor] = {}
-    with _held_norms(model), ExitStack() as stack:
-        for layer in range(model.n_layers):
-            for site in sides:
-                stack.enter_context(network.hook(site, layer, partial(inputs.__setitem__, site)))
-            stack.enter_context(network.hook("neurons", layer, lambda y: _linear_in(y, *inputs.values())))
+    hooks: dict[Site, Any] = {site: partial(inputs.__setitem__, site) for site in sides} | {
+        "neurons": lambda y: _linear_in(y, *inputs.values())
+    }
+    with (
+        _held_norms(model),
+        network.hooks((s, n, hook) for s, hook in hooks.items() for n in range(model.n_layers)),
+    ):
         yield
 
 
 @contextmanager
 def direct_paths(model: Model) -> Iterator[None]:
     """Hold each norm's scale, and let no gradient through attention or through a later neuron."""
-    with _held_norms(model), ExitStack() as stack:
-        for layer in range(model.n_layers):
-            stack.enter_context(model.network.hook("channels", layer, Tensor.detach))
-            stack.enter_context(model.network.hook("neurons", layer, Tensor.detach))
+    hooks = ((site, layer, Tensor.detach) for site in SITES.values() for layer in range(model.n_layers))
+    with _held_norms(model), model.network.hooks(hooks):
         yield
 
 
@@ -64,15 +66,14 @@ def stream_with(
 def _held_norms(model: Model) -> Iterator[None]:
     """Also holds the gain of the GELU in a masked model's head."""
 
-    def hold(norm: Any, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
-        scale, bias = _scale(model, norm, inputs[0]), getattr(norm, "bias", None)
+    def hold(norm: Any, x: Tensor) -> Tensor:
+        y, scale, bias = type(norm).forward(norm, x), _scale(model, norm, x), getattr(norm, "bias", None)
         # This is zero, and its gradient cancels what flows through the norm's own scale.
         return y + (y if bias is None else y - bias).detach() * (scale / scale.detach() - 1).to(y.dtype)
 
-    with model.network.running(), _HeldGelu(), ExitStack() as stack:
-        for module in torch.nn.Module.modules(model.network.hf):
-            if isinstance(module, NormalizationBridge):
-                stack.enter_context(module.original_component.register_forward_hook(hold))
+    modules = torch.nn.Module.modules(model.network.hf)
+    norms = [module.original_component for module in modules if isinstance(module, NormalizationBridge)]
+    with model.network.running(), _HeldGelu(), overriding((norm, partial(hold, norm)) for norm in norms):
         yield
 
 

@@ -20,3 +20,26 @@ def prompt_table(prompts: Sequence[Prompt], rows: Sequence[int] | int = 1, **col
 def prediction(model: Model, outcome: Outcome) -> str:
     text = model.vocabulary.text(outcome.prediction)
     return text.strip() or text
+
+
+def answer_columns(
+    model: Model, prompts: Sequence[Prompt], outcomes: Sequence[Outcome]
+) -> dict[str, list[Any]]:
+    """The standard columns that describe each prompt's outcome. `margin` needs a rival answer."""
+    columns = {name: [getattr(outcome, name) for outcome in outcomes] for name in ("prob", "logprob", "rank")}
+    columns["prediction"] = [prediction(model, outcome) for outcome in outcomes]
+    if any(prompt.contested for prompt in prompts):
+        columns["margin"] = [np.nan if outcome.margin is None else outcome.margin for outcome in outcomes]
+    return columns
+
+
+def effect_table(
+    model: Model, prompts: Sequence[Prompt], before: Sequence[Outcome], after: Sequence[Outcome], **more: Any
+) -> pd.DataFrame:
+    """The one before-and-after table. The columns in `more` come right after `fact` and `prompt`."""
+    moments = {
+        "before": answer_columns(model, prompts, before),
+        "after": answer_columns(model, prompts, after),
+    }
+    columns = {f"{name}_{when}": own[name] for name in moments["before"] for when, own in moments.items()}
+    return prompt_table(prompts, 1, **more, answer=[prompt.fact.answer for prompt in prompts], **columns)

@@ -1,33 +1,39 @@
 """Make all of a pass's changes and reads at one site and layer, in a few tensor operations."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.engine.packing import Rows
-from ffnmem.engine.variants import Change, Cut, Read
+from ffnmem.engine.packing import Layout
+from ffnmem.engine.variants import Change, Cut, Read, Step
+from ffnmem.model.network import Site
+from ffnmem.model.scope import Hook
 
 
 @dataclass
 class Tap:
     """The changes and reads at one place, each with its variant's number. A read also has its own."""
 
-    changes: list[tuple[int, Change]] = field(default_factory=list)
+    stages: dict[int, list[tuple[int, Change]]] = field(default_factory=dict)
     reads: list[tuple[int, int, Read]] = field(default_factory=list)
 
-    def __call__(self, rows: Rows, in_place: bool, x: Tensor) -> Tensor:
+    def __call__(self, rows: Layout, in_place: bool, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1])
-        if self.reads:
-            self._tokens = rows.tensor(_tokens(rows, [(v, read) for v, _, read in self.reads]))
-            self.values = self.per_read(flat.detach())
-        if self.changes:
-            flat = flat if in_place else flat.clone()
-            _change_whole(flat, rows, [(v, c) for v, c in self.changes if c.units is None])
-            _change_units(flat, rows, [(v, c) for v, c in self.changes if c.units is not None])
+        if self.stages and not in_place:
+            flat = flat.clone()
+        for stage in sorted({0, *self.stages}):
+            if stage == 0 and self.reads:
+                self._tokens = rows.tensor(_tokens(rows, [(v, read) for v, _, read in self.reads]))
+                self.values = self.per_read(flat.detach())
+            changes = self.stages.get(stage, ())
+            _change_whole(flat, rows, [(v, c) for v, c in changes if c.units is None])
+            _change_units(flat, rows, [(v, c) for v, c in changes if c.units is not None])
         if self.reads and torch.is_grad_enabled():
             self.output = flat = flat if flat.requires_grad else flat.detach().requires_grad_()
         return flat.view(x.shape)
@@ -38,37 +44,59 @@ class Tap:
         )
 
 
-def cut_attention(
-    mask: Float[Tensor, "row 1 query key"], rows: Rows, cuts: Sequence[tuple[int, Cut]]
-) -> Float[Tensor, "row 1 query key"]:
-    """Cuts go through the mask, because changing the attention pattern does nothing on BERT."""
-    tokens = rows.tensor(_tokens(rows, cuts))
-    blocked = np.zeros((len(cuts), rows.spans.length.max()), dtype=bool)
-    for number, (_, cut) in enumerate(cuts):
-        blocked[number, list(cut.sources)] = True
-    sources = torch.as_tensor(blocked.repeat([len(cut.positions) for _, cut in cuts], 0), device=mask.device)
-    keys = rows.key_positions[tokens // rows.positions.shape[1]]
-    hidden = sources.gather(1, keys) & (keys != rows.positions.flatten()[tokens, None])
-    token, key = hidden.nonzero(as_tuple=True)
-    mask = mask.clone()
-    mask.view(-1, mask.shape[-1])[tokens[token], key] = torch.finfo(mask.dtype).min
-    return mask
+class Taps:
+    """All that a pass changes, reads and cuts, by layer."""
+
+    def __init__(self) -> None:
+        self.sites: dict[int, dict[Site, Tap]] = defaultdict(lambda: defaultdict(Tap))
+        self.cuts: dict[int, list[tuple[int, Cut]]] = defaultdict(list)
+
+    def add(self, variant: int, steps: Iterable[Step], reads: Sequence[Read] = ()) -> None:
+        for step in steps:
+            if isinstance(step, Cut):
+                self.cuts[step.layer].append((variant, step))
+            elif len(step.positions):
+                self.sites[step.layer][step.site].stages.setdefault(step.stage, []).append((variant, step))
+        for place, read in enumerate(reads):
+            self.sites[read.layer][read.site].reads.append((variant, place, read))
+
+    def hooks(self, layer: int, rows: Layout) -> list[tuple[Site, int, Hook]]:
+        in_place = not torch.is_grad_enabled()
+        taps = self.sites[layer].items()
+        return [(site, layer, partial(tap, rows, in_place and site == "neurons")) for site, tap in taps]
+
+    def mask(self, layer: int, rows: Layout, mask: Float[Tensor, "row 1 query key"]) -> Tensor:
+        """Cuts go through the mask, because changing the attention pattern does nothing on BERT."""
+        if not (cuts := self.cuts[layer]):
+            return mask
+        tokens = rows.tensor(_tokens(rows, cuts))
+        blocked = np.zeros((len(cuts), rows.spans.length.max()), dtype=bool)
+        for number, (_, cut) in enumerate(cuts):
+            blocked[number, [source for source in cut.sources if source < blocked.shape[1]]] = True
+        sources = torch.as_tensor(blocked.repeat([len(c.positions) for _, c in cuts], 0), device=mask.device)
+        # A sliding window's cache holds only the last keys.
+        keys = rows.key_positions[tokens // rows.positions.shape[1], -mask.shape[-1] :]
+        hidden = sources.gather(1, keys) & (keys != rows.positions.flatten()[tokens, None])
+        token, key = hidden.nonzero(as_tuple=True)
+        mask = mask.clone(memory_format=torch.contiguous_format)
+        mask.view(-1, mask.shape[-1])[tokens[token], key] = torch.finfo(mask.dtype).min
+        return mask
 
 
-def _tokens(rows: Rows, requests: Sequence[tuple[int, Change | Read | Cut]]) -> np.ndarray:
+def _tokens(rows: Layout, requests: Sequence[tuple[int, Change | Read | Cut]]) -> np.ndarray:
     variants = np.repeat([v for v, _ in requests], [len(request.positions) for _, request in requests])
     return rows.tokens(
         variants, np.array([p for _, request in requests for p in request.positions], dtype=int)
     )
 
 
-def _change_whole(flat: Float[Tensor, "token unit"], rows: Rows, changes: list[tuple[int, Change]]) -> None:
+def _change_whole(flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]]) -> None:
     if changes:
         shapes = [(len(change.positions), flat.shape[1]) for _, change in changes]
         _rewrite(flat, (rows.tensor(_tokens(rows, changes)),), [change for _, change in changes], shapes)
 
 
-def _change_units(flat: Float[Tensor, "token unit"], rows: Rows, changes: list[tuple[int, Change]]) -> None:
+def _change_units(flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]]) -> None:
     if changes:
         chosen = [change.units for _, change in changes if change.units is not None]
         shapes = [(len(c.positions), len(units)) for (_, c), units in zip(changes, chosen, strict=True)]

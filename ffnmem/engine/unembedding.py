@@ -10,19 +10,19 @@ from torch import Tensor
 from ffnmem.engine.answers import read_answers
 from ffnmem.engine.batches import run
 from ffnmem.engine.forward import Branch
+from ffnmem.engine.memory import logit_rows
 from ffnmem.engine.variants import Outcome, Read, Variant
 from ffnmem.facts.corpus import Corpus, read_corpus
-from ffnmem.model.kernels import linear, matrix, overriding
+from ffnmem.model.kernels import linear, matrix
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, excerpts
+from ffnmem.model.scope import overriding
 
 # BERT's, and that of Gemma 2 and OLMo 2.
 _NORMS_AFTER_FFN = ("output.LayerNorm", "post_feedforward_layernorm")
 _CONTEXTS = 64
 _CONTEXT_TOKENS = 64
 _JACOBIAN_ROWS = 2048
-_LOGITS_AT_A_TIME = 7 * 2**20
-_FEWEST_VECTORS = 96
 
 
 def read_states(
@@ -73,7 +73,7 @@ class Readout:
         self, by_layer: Iterable[tuple[int, Float[Tensor, "vector model"]]]
     ) -> Iterator[Float[Tensor, "some vocabulary"]]:
         """The readings of consecutive blocks of vectors. Layers with few vectors share a block."""
-        size = max(_FEWEST_VECTORS, _LOGITS_AT_A_TIME // len(self._weight))
+        size = logit_rows(self.model)
         waiting = self._weight[:0]
         for layer, vectors in by_layer:
             with self.model.network.running():

@@ -1,30 +1,42 @@
 """What a method asks of the engine, and what it gets back."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+import torch
 from jaxtyping import Float, Int
 from numpy import ndarray
 from torch import Tensor
 
+from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Passage
+from ffnmem.model.scope import current
+from ffnmem.units import Kind, Pairs
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
     """`x ← scale · x + shift` at some positions of a site, for the given `units` or all of them.
 
-    `scale` and `shift` broadcast to (position, unit). A variant's changes must not overlap.
+    `shift` broadcasts to (position, unit). Changes are made in the order of their `stage`, and
+    those of one stage must not overlap. Negative stages come before the reads.
     """
 
     site: Site
     layer: int
     positions: Sequence[int]
     units: Sequence[int] | Int[ndarray, " unit"] | None = None
-    scale: float | Tensor = 1.0
+    scale: float = 1.0
     shift: Tensor | None = None
+    stage: int = 0
+
+    def moved(self, rows: Sequence[int], positions: Sequence[int]) -> "Change":
+        """What this change does at its positions number `rows`, done at other `positions`."""
+        by_position = self.shift is not None and self.shift.ndim == 2
+        return replace(self, positions=positions, shift=self.shift[list(rows)] if by_position else self.shift)  # type: ignore[index]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,30 +59,109 @@ class Cut:
     positions: Sequence[int]
     sources: Sequence[int]
 
+    def moved(self, _rows: Sequence[int], positions: Sequence[int]) -> "Cut":
+        return replace(self, positions=positions)
+
+
+Step = Change | Cut
+Steps = Callable[[Passage], Sequence[Step]]
+Objective = Callable[[Passage, Float[Tensor, "answer vocabulary"]], Float[Tensor, ""]]
+SITES: dict[Kind, Site] = {"neuron": "neurons", "head": "channels"}
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Variant:
-    """One forward pass of a prompt. Gradients are of the answer's log-probability, or else of `objective`."""
+    """One forward pass of a prompt. Gradients are of the outcome's `score`, or else of `objective`.
+
+    `others` are the variants of the prompt's `others`. By default they get the same steps at like positions.
+    """
 
     prompt: Passage
     changes: Sequence[Change] = ()
     reads: Sequence[Read] = ()
     cuts: Sequence[Cut] = ()
-    objective: Callable[[Float[Tensor, "answer vocabulary"]], Float[Tensor, ""]] | None = None
+    objective: Objective | None = None
+    others: Sequence["Variant"] = ()
+
+    @classmethod
+    def of(cls, prompt: Passage, steps: Steps, reads: Sequence[Read] = ()) -> "Variant":
+        own = steps(prompt)
+        changes, cuts = [s for s in own if isinstance(s, Change)], [s for s in own if isinstance(s, Cut)]
+        others = [] if reads else [cls.of(other, steps) for other in prompt.others]
+        return cls(prompt, changes, reads, cuts, others=others)
 
 
 @dataclass(slots=True)
 class Outcome:
-    """What a variant gave. `values` and `gradients` hold one fp32 tensor for each of its reads."""
+    """What a variant gave. `values` and `gradients` hold one fp32 tensor for each of its reads.
+
+    `logprob` counts the answer's aliases, and `margin` is that less the log-probability of a rival answer.
+    """
 
     logprob: float = 0.0
+    margin: float | None = None
     objective: float = math.nan
     rank: int = 0
     prediction: tuple[int, ...] = ()
     log_probs: Float[Tensor, "answer vocabulary"] | None = None
     values: list[Float[Tensor, "position unit"]] = field(default_factory=list)
     gradients: list[Float[Tensor, "position unit"]] = field(default_factory=list)
+    summed_products: list[Float[Tensor, "position unit"]] | None = None
 
     @property
     def prob(self) -> float:
         return math.exp(self.logprob)
+
+    @property
+    def score(self) -> float:
+        return self.logprob if self.margin is None else self.margin
+
+    @property
+    def products(self) -> list[Float[Tensor, "position unit"]]:
+        """Value × gradient for each read: the gradient of `score` in a factor on those activations."""
+        return self.summed_products or [a * b for a, b in zip(self.values, self.gradients, strict=True)]
+
+
+def change_units(
+    pairs: Pairs,
+    positions: Sequence[int],
+    *,
+    scale: float = 0.0,
+    shift: Float[Tensor, "layer *position unit"] | None = None,
+    site: Site = "neurons",
+) -> list[Change]:
+    """Scale the units, by default to zero, and add their entries of `shift`, which covers every unit."""
+    changes = []
+    for layer in np.unique(pairs[:, 0]).tolist():
+        units = pairs[pairs[:, 0] == layer, 1]
+        own = None if shift is None else shift[layer][..., torch.from_numpy(units)]
+        changes.append(Change(site, layer, positions, units, scale, own))
+    return changes
+
+
+def entries(model: Model, kind: Kind, pairs: Pairs) -> Pairs:
+    """The units' entries in their site's tensor. A head has a slice of the output projection's input."""
+    size = model.head_size if kind == "head" else 1
+    return np.stack([pairs[:, 0].repeat(size), (pairs[:, 1:] * size + np.arange(size)).ravel()], axis=1)
+
+
+def staged(steps: Iterable[Steps], passage: Passage, first: int = 0) -> list[Step]:
+    """Several interventions' steps on a passage, each acting on what the one before has left."""
+    return [
+        replace(step, stage=stage) if stage and isinstance(step, Change) else step
+        for stage, own in enumerate(steps, first)
+        for step in own(passage)
+    ]
+
+
+def in_force(model: Model, passage: Passage) -> list[Step]:
+    """The steps of the interventions that `applied` has put in force."""
+    bound = current().in_force.get(model.bridge, ())
+    return staged((steps for _, steps in bound), passage, -len(bound))
+
+
+def within(steps: Iterable[Step], start: int, stop: int) -> Iterable[Step]:
+    """The parts of the steps that act on the positions from `start` up to `stop`."""
+    for step in steps:
+        if rows := [row for row, position in enumerate(step.positions) if start <= position < stop]:
+            yield step.moved(rows, [step.positions[row] for row in rows])

@@ -18,7 +18,7 @@ _OPENS = re.compile(r"""(?:[(\[“‘《「『（$€£¥\n]|\w[-/]|(?:^|\s)["']
 
 ANSWER_FIRST = "the answer comes before the subject, and a causal model reads left to right"
 
-Span = tuple[int, int]
+Characters = tuple[int, int]
 
 
 def is_chinese(text: str) -> bool:
@@ -35,8 +35,8 @@ class Sentence:
     """A prompt with its subject and answer filled in, and the characters that each one covers."""
 
     text: str
-    answer: Span
-    subject: Span | None
+    answer: Characters
+    subject: Characters | None
 
     @property
     def answer_first(self) -> bool:
@@ -85,7 +85,7 @@ def fill(prompt: str, answer: str, subject: str | None) -> Sentence:
     return Sentence(head + answer + fill_subject(after, subject), (start, end), span)
 
 
-def mentions(prompt: str, subject: str) -> list[Span]:
+def mentions(prompt: str, subject: str) -> list[Characters]:
     """Where the subject stands as a whole word ("Iran", not "Iranian"), or failing that, anywhere."""
     text = ANSWER_MARK.sub(lambda mark: "\0" * len(mark[0]), prompt)
     spans, start = [], text.find(subject)

@@ -1,38 +1,51 @@
 """Weight grafting: run a model with some of its weights taken from a fine-tuned copy."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
 
 import pandas as pd
 from torch import nn
 
-from ffnmem.engine.batches import run
-from ffnmem.engine.variants import Variant
+from ffnmem.engine.results import effect_table
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.effects import effect_table
+from ffnmem.interventions.base import Intervention, applied
+from ffnmem.interventions.measuring import answers
 from ffnmem.model.language_model import Model
-from ffnmem.model.parameters import Part, borrowing, size_of, weights_of
+from ffnmem.model.parameters import Part, size_of, weights_of
 from ffnmem.model.prompts import encode
+from ffnmem.model.scope import isolated, replacing
 from ffnmem.progress import progress
+from ffnmem.splitting import splits
 from ffnmem.validation import Layers, chosen, layers_or_all
 
 Parts = Part | Iterable[Part] | Mapping[Part, Layers]
 Piece = tuple[Part, int]
 
 
-@contextmanager
-def grafted(model: Model, donor: Model, parts: Parts = "ffn", *, layers: Layers = None) -> Iterator[None]:
+@dataclass(frozen=True)
+class Graft(Intervention):
+    donor: Model
+    pieces: tuple[Piece, ...]
+    changes_modules = only_weights = True
+
+    def context(self, model: Model) -> Any:
+        pairs = zip(*_weights(model, self.donor, self.pieces), strict=True)
+        return replacing((own, other.detach().to(own, copy=True)) for own, other in pairs)
+
+
+def grafted(model: Model, donor: Model, parts: Parts = "ffn", *, layers: Layers = None) -> Any:
     """Inside the block, `model` has the donor's weights for `parts`, in `layers` or in all of them.
 
     The parts are `"ffn"` (or its `"keys"` and `"values"`), `"attention"`, the blocks' `"norms"`, and
     `"embeddings"`, which is all outside the blocks. A mapping such as `{"ffn": [3, 4], "attention": 9}`
     gives each part its own layers. On leaving, the model's own weights are back bit for bit.
     """
-    with borrowing(*_weights(model, donor, _pieces(model, parts, layers))):
-        yield
+    return applied(model, Graft(donor, tuple(_pieces(model, parts, layers))))
 
 
+@splits()
+@isolated
 def graft(
     model: Model,
     facts: Facts,
@@ -52,18 +65,14 @@ def graft(
         raise ValueError("by_layer can't graft the embeddings, which are in no layer.")
     steps = sorted({layer for _, layer in pieces})
     groups = [[piece for piece in pieces if piece[1] == layer] for layer in steps] if by_layer else [pieces]
-    grafts = [_weights(model, donor, group) for group in groups]
+    sizes = [size_of(model, _weights(model, donor, group)[0]) for group in groups]
     prompts = encode(model, facts)
-    variants = [Variant(prompt) for prompt in prompts]
-
-    tables = []
-    with progress("Grafting", len(grafts)) as advance:
-        before = run(model, variants, ranks=True)
-        for layer, (own, others) in zip(steps, grafts, strict=False):
-            with borrowing(own, others):
-                table = effect_table(model, prompts, before, run(model, variants, ranks=True))
+    before, tables = answers(model, prompts), []
+    with progress("Grafting", len(groups)) as advance:
+        for layer, group, size in zip(steps, groups, sizes, strict=False):
+            table = effect_table(model, prompts, before, answers(model, prompts, Graft(donor, tuple(group))))
             place = {"layer": layer} if by_layer else {}
-            tables.append(table.assign(parts="+".join(names), **place, parameters=size_of(model, own)))
+            tables.append(table.assign(parts="+".join(names), **place, parameters=size))
             advance(1)
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 
@@ -80,7 +89,7 @@ def _pieces(model: Model, parts: Parts, layers: Layers) -> list[Piece]:
 
 
 def _weights(
-    model: Model, donor: Model, pieces: list[Piece]
+    model: Model, donor: Model, pieces: Iterable[Piece]
 ) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
     """The model's weights for the pieces, each once, and the donor's that match them."""
     if not isinstance(donor, Model):
@@ -98,5 +107,5 @@ def _weights(
 
 
 def _shape(model: Model) -> str:
-    sizes = f"{model.n_layers} layers, {model.bridge.cfg.n_heads} heads, width {model.d_model}"
+    sizes = f"{model.n_layers} layers, {model.n_heads} heads, width {model.d_model}"
     return f"{model.network.hf.config.model_type}, {sizes}, {model.n_neurons} neurons"

@@ -1,9 +1,10 @@
 """Replace an FFN's nonlinearity by its best linear fit, which leaves one matrix where there were two."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.engine.batches import run, scan
-from ffnmem.engine.reading import ordinary_positions, ordinary_text
-from ffnmem.engine.variants import Outcome, Variant
+from ffnmem.engine.batches import scan
+from ffnmem.engine.reading import ordinary_text, ordinary_tokens
+from ffnmem.engine.results import effect_table
+from ffnmem.engine.variants import Outcome
 from ffnmem.facts.corpus import Corpus, read_corpus
 from ffnmem.facts.fact import Facts
-from ffnmem.interventions.effects import effect_table
+from ffnmem.interventions.base import Intervention, applied
+from ffnmem.interventions.measuring import answers
 from ffnmem.model.kernels import matrix
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.prompts import Excerpt, Prompt, encode, excerpts
+from ffnmem.model.prompts import Passage, Prompt, encode, excerpts
+from ffnmem.model.scope import Hook, isolated
 from ffnmem.splitting import splits
 from ffnmem.validation import Layers, layers_or_all
 
@@ -28,6 +32,34 @@ from ffnmem.validation import Layers, layers_or_all
 _INPUTS: dict[Site, tuple[str, str]] = {"up": ("slope", "mlp.in"), "gate": ("gate_slope", "mlp.gate")}
 
 
+@dataclass(frozen=True)
+class Linear(Intervention):
+    """The FFNs of `layers` compute lines. `lines` holds the fp32 slopes and intercepts of each in turn."""
+
+    layers: tuple[int, ...]
+    lines: bytes = field(repr=False)
+    changes_modules = True
+
+    @classmethod
+    def of(cls, model: Model, fit: pd.DataFrame, layers: Layers) -> "Linear":
+        lines = _lines(model, fit, layers)
+        return cls(tuple(lines), np.stack(list(lines.values())).tobytes())
+
+    def context(self, model: Model) -> Any:
+        numbers = np.frombuffer(self.lines, np.float32).reshape(len(self.layers), -1, model.n_neurons)
+        inputs, hooks = _watching(model, self.layers)
+
+        def straighten(line: Tensor, activations: Tensor) -> Tensor:
+            terms = (slope * inputs[site] for slope, site in zip(line[:-1], _sites(model), strict=True))
+            return sum(terms, line[-1]).to(activations.dtype).view_as(activations)
+
+        for layer, line in zip(self.layers, torch.tensor(numbers, device=model.device), strict=True):
+            hooks.append(("neurons", layer, partial(straighten, line)))
+        return model.network.hooks(hooks)
+
+
+@splits()
+@isolated
 def linearize(
     model: Model,
     facts: Facts,
@@ -51,13 +83,12 @@ def linearize(
     after: dict[Prompt, Outcome] = {}
     for texts, own in by_text.items():
         lines = fit_linear(model, texts or corpus, layers=chosen) if fit is None else fit
-        with linearized(model, lines, chosen):
-            after.update(zip(own, run(model, [Variant(p) for p in own], ranks=True), strict=True))
-    before = run(model, [Variant(prompt) for prompt in prompts], ranks=True)
-    return effect_table(model, prompts, before, [after[prompt] for prompt in prompts])
+        after.update(zip(own, answers(model, own, Linear.of(model, lines, chosen)), strict=True))
+    return effect_table(model, prompts, answers(model, prompts), [after[prompt] for prompt in prompts])
 
 
 @splits(whole=True)
+@isolated
 def fit_linear(model: Model, corpus: Corpus | None = None, *, layers: Layers = None) -> pd.DataFrame:
     """Each neuron's least-squares line on a corpus: activation ≈ `slope` · expansion + `intercept`.
 
@@ -67,44 +98,32 @@ def fit_linear(model: Model, corpus: Corpus | None = None, *, layers: Layers = N
     size = len(sites) + 2
     moments = {layer: torch.zeros(size, size, model.n_neurons, dtype=torch.float64) for layer in chosen}
 
-    def add(rows: Sequence[Excerpt], layer: int, activations: Tensor) -> None:
-        kept = torch.zeros(activations.shape[:2], dtype=torch.bool)
-        for row, excerpt in enumerate(rows):
-            kept[row, ordinary_positions(model, excerpt)] = True
+    def add(rows: Sequence[Passage], layer: int, activations: Tensor) -> None:
         seen = [inputs[site].view_as(activations) for site in sites] + [activations]
-        terms = [x[kept.to(x.device)].float() for x in seen]
+        terms = [ordinary_tokens(model, rows, x) for x in seen]
         terms.insert(0, torch.ones_like(terms[0]))
         for i, j in zip(*np.triu_indices(size), strict=True):
             moments[layer][i, j] += (terms[i] * terms[j]).sum(0).cpu()
 
-    with _watching(model, chosen) as inputs:
+    inputs, hooks = _watching(model, chosen)
+    with model.network.hooks(hooks):
         scan(model, excerpts(model, read_corpus(corpus)), add, layers=chosen)
     if moments[chosen[0]][0, 0, 0] < size:
         raise ValueError("The corpus has too little text to fit a line on.")
     return pd.concat([_solve(layer, sums, sites) for layer, sums in moments.items()], ignore_index=True)
 
 
-@contextmanager
-def linearized(model: Model, fit: pd.DataFrame, layers: Layers = None) -> Iterator[None]:
+def linearized(model: Model, fit: pd.DataFrame, layers: Layers = None) -> Any:
     """Within the block, `layers` compute the lines of `fit`. By default those are all the layers it holds."""
-    lines = _lines(model, fit, layers)
-
-    def straighten(layer: int, activations: Tensor) -> Tensor:
-        *slopes, intercept = lines[layer]
-        terms = (slope * inputs[site] for slope, site in zip(slopes, _sites(model), strict=True))
-        return sum(terms, intercept).to(activations.dtype).view_as(activations)
-
-    with _watching(model, lines) as inputs, ExitStack() as stack:
-        for layer in lines:
-            stack.enter_context(model.network.hook("neurons", layer, partial(straighten, layer)))
-        yield
+    return applied(model, Linear.of(model, fit, layers))
 
 
+@isolated
 def collapse(
     model: Model, fit: pd.DataFrame, layer: int
 ) -> tuple[Float[Tensor, "input output"], Float[Tensor, " output"]]:
     """The one matrix W and bias b with which a linear FFN computes x · W + b."""
-    *slopes, intercept = _lines(model, fit, layer)[layer]
+    *slopes, intercept = torch.tensor(_lines(model, fit, layer)[layer], device=model.device)
     keys = torch.zeros(model.n_neurons, model.d_model, device=model.device)
     for slope, site in zip(slopes, _sites(model), strict=True):
         projection = model.network.projection(layer, _INPUTS[site][1])
@@ -128,19 +147,15 @@ def _solve(layer: int, sums: Float[Tensor, "term term neuron"], sites: list[Site
     return pd.DataFrame({"layer": layer, "neuron": np.arange(len(means)), **numbers})
 
 
-@contextmanager
-def _watching(model: Model, layers: Iterable[int]) -> Iterator[dict[Site, Tensor]]:
-    """Yield the nonlinearity's inputs in whichever of the layers ran last."""
+def _watching(model: Model, layers: Iterable[int]) -> tuple[dict[Site, Tensor], list[tuple[Site, int, Hook]]]:
+    """The nonlinearity's inputs in whichever of the layers ran last, and the hooks that keep them there."""
     inputs: dict[Site, Tensor] = {}
-    # Running holds the model's lock, so that no other thread's passes meet these hooks.
-    with model.network.running(), ExitStack() as stack:
-        for layer in layers:
-            for site in _sites(model):
-                stack.enter_context(model.network.hook(site, layer, partial(inputs.__setitem__, site)))
-        yield inputs
+    return inputs, [
+        (site, layer, partial(inputs.__setitem__, site)) for layer in layers for site in _sites(model)
+    ]
 
 
-def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[Tensor, "term neuron"]]:
+def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[np.ndarray, "term neuron"]]:
     columns = [*(_INPUTS[site][0] for site in _sites(model)), "intercept"]
     if not isinstance(fit, pd.DataFrame) or not {"layer", "neuron", *columns} <= set(fit):
         raise ValueError(f"fit must be a table from fit_linear, with the columns {', '.join(columns)}.")
@@ -149,7 +164,7 @@ def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[T
         own = fit[fit["layer"] == layer].sort_values("neuron")
         if not np.array_equal(own["neuron"], np.arange(model.n_neurons)):
             raise ValueError(f"fit lacks a line for each of the {model.n_neurons} neurons of layer {layer}.")
-        lines[layer] = torch.tensor(own[columns].to_numpy(np.float32).T.copy(), device=model.device)
+        lines[layer] = own[columns].to_numpy(np.float32).T
     return lines
 
 

@@ -8,14 +8,16 @@ from jaxtyping import Float, Int
 from numpy import ndarray
 
 from ffnmem.engine.batches import batches
-from ffnmem.engine.neurons import Neurons, change_neurons, pairs_by_fact
 from ffnmem.engine.reading import read_site
-from ffnmem.engine.results import prompt_table
-from ffnmem.engine.variants import Variant
+from ffnmem.engine.results import effect_table
+from ffnmem.engine.variants import Variant, change_units
 from ffnmem.facts.fact import Facts
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import At, encode
-from ffnmem.splitting import seed_for
+from ffnmem.model.places import At, as_place
+from ffnmem.model.prompts import encode
+from ffnmem.model.scope import isolated
+from ffnmem.splitting import seed_for, splits
+from ffnmem.units import Neurons, as_neurons
 from ffnmem.validation import as_list, check_count, check_repeats
 
 # A stand-in is one of this many neurons that are nearest in size.
@@ -51,6 +53,8 @@ def matched_random(
     return [draw() for _ in range(count)]
 
 
+@splits()
+@isolated
 def against_chance(
     model: Model,
     facts: Facts,
@@ -70,13 +74,13 @@ def against_chance(
     counts = as_list(sizes)
     for count in counts or [None]:
         check_count("Each of sizes", count)
-    prompts = encode(model, facts)
-    pairs = pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
+    prompts, at = encode(model, facts), as_place(at)
+    pairs = as_neurons(model, neurons)
     tables = []
     for batch in batches(model, prompts, "Trying random neurons"):
         batch.keep_trunk()
         for prompt, activations in zip(batch.prompts, read_site(batch, at), strict=True):
-            size, own = activations.abs().mean(1).cpu().numpy(), pairs[prompt.fact.id]
+            size, own = activations.abs().mean(1).cpu().numpy(), pairs.of(prompt.fact)
             rng = np.random.default_rng(seed_for(seed, prompt.fact.id, prompt.text))
             rows, variants = [], [Variant(prompt)]
             for k in sorted({min(k, len(own)) for k in counts}):
@@ -84,13 +88,9 @@ def against_chance(
                     for change, factor in _FACTORS.items():
                         rows.append((change, k, "random" if sample else "top", sample))
                         variants.append(
-                            Variant(prompt, change_neurons(chosen, prompt.positions(at), scale=factor))
+                            Variant(prompt, change_units(chosen, prompt.positions(at), scale=factor))
                         )
             before, *after = batch.run(variants, ranks=True)
-            columns = dict(
-                zip(("change", "k", "choice", "sample"), map(list, zip(*rows, strict=True)), strict=True)
-            )
-            measured = {"prob_before": before.prob, "prob_after": [outcome.prob for outcome in after]}
-            ranks = {"rank_before": before.rank, "rank_after": [outcome.rank for outcome in after]}
-            tables.append(prompt_table([prompt], len(rows), **columns, **measured, **ranks))
+            columns = pd.DataFrame(rows, columns=["change", "k", "choice", "sample"])
+            tables.append(effect_table(model, [prompt] * len(rows), [before] * len(rows), after, **columns))
     return pd.concat(tables, ignore_index=True)

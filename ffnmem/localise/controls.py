@@ -187,7 +187,7 @@ class Pool:
             replace(
                 p,
                 targets=o.prediction,
-                fact=replace(p.fact, answer=self.model.vocabulary.text(o.prediction).strip() or "␣"),
+                fact=p.fact.with_answer(self.model.vocabulary.text(o.prediction).strip() or "␣"),
             )
             for p, o in zip(swapped, outcomes, strict=True)
         ]

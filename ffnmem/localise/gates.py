@@ -11,9 +11,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from ffnmem.engine.batches import batches
-from ffnmem.engine.neurons import change_neurons
+from ffnmem.engine.memory import room_for
 from ffnmem.engine.reading import every_layer
-from ffnmem.engine.variants import Variant
+from ffnmem.engine.variants import Variant, change_units
 from ffnmem.model.kernels import matrix
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
@@ -37,7 +37,7 @@ class Gates:
 
 
 def zeroing(prompt: Passage, units: Int[ndarray, "zeroed 2"], site: Site = "neurons") -> Variant:
-    return Variant(prompt, change_neurons(units, range(len(prompt)), site=site))
+    return Variant(prompt, change_units(units, range(len(prompt)), site=site))
 
 
 def gates(
@@ -51,8 +51,8 @@ def gates(
             for p in batch.prompts
         ]
         for prompt, outcome in zip(batch.prompts, batch.run(variants, gradient=True), strict=True):
-            parts = torch.stack(outcome.values) * torch.stack(outcome.gradients)
-            parts /= max(-math.expm1(outcome.logprob), _LEAST_DOUBT)
+            parts = torch.stack(outcome.products)
+            parts /= 1 if prompt.contested else max(-math.expm1(outcome.logprob), _LEAST_DOUBT)
             subject = parts[:, list(prompt.subject)] if prompt.subject else parts
             yield Gates(outcome.prob, parts.sum(1).cpu(), subject.sum(1).cpu())
 
@@ -71,7 +71,7 @@ class CleanGates:
         return self.model.n_layers, matrix(reader).shape[1]
 
     def of(self, prompts: Sequence[Prompt]) -> dict[Prompt, Gates]:
-        if 8 * self.model.n_layers * self.model.n_neurons * len(self._kept) > self.model.memory:
+        if len(self._kept) > room_for(self.model, 2 * self.model.n_layers * self.model.n_neurons):
             self._kept = {prompt: self._kept[prompt] for prompt in prompts if prompt in self._kept}
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._kept]
         self._kept.update(zip(new, gates(self.model, [(p, NO_UNITS) for p in new], self.site), strict=True))

@@ -17,6 +17,7 @@ from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.localise.controls import Relations, control_facts, script_of, settle_controls
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode, encode_fact
+from ffnmem.model.scope import isolated
 from ffnmem.splitting import seed_for, splits
 
 _OTHER_SUBJECTS = 8
@@ -32,6 +33,7 @@ class _Relation:
 
 
 @splits(prepare=settle_controls)
+@isolated
 def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.DataFrame:
     """One row a fact, judged on its first usable prompt.
 
@@ -45,7 +47,7 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
     prompts = [p for fact in facts for p in encode_fact(model, fact)[:1]] or encode(model, facts)
     if skipped := len(facts) - len(prompts):
         logging.getLogger("ffnmem").warning(
-            f"Skipped {skipped} facts whose every wording has its answer first."
+            "Skipped %d facts whose every wording has its answer first.", skipped
         )
     relations = _relations(model, facts, control_facts(facts, controls))
     outcomes: list[Outcome] = []

@@ -15,6 +15,7 @@ from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode
 from ffnmem.splitting import splits
+from ffnmem.units import WITHOUT_ROWS, for_facts
 from ffnmem.validation import check_choice, check_count
 
 THRESHOLDS = {"integrated_gradients": 0.2, "activation": 0.5}
@@ -70,13 +71,14 @@ def knowledge_neurons(
     found["order"] = found["fact"].map({fact.id: place for place, fact in enumerate(facts)})
     chosen = found[keep].sort_values(["order", "score"], ascending=[True, False])
     chosen = chosen if k is None else chosen.groupby("fact").head(k)
-    having = set(chosen["fact"])
-    if bare := [fact.id for fact in facts if fact.id not in having]:
+    chosen = for_facts(chosen[["fact", "layer", "neuron", "score", "share"]].reset_index(drop=True), facts)
+    if bare := chosen.attrs.get(WITHOUT_ROWS):
         logging.getLogger("ffnmem").warning(
-            f"{len(bare)} of {len(facts)} facts have no knowledge neurons, such as {bare[0]!r}. "
-            "Leave them out of the facts that you pass with this table."
+            "%d of %d facts have no knowledge neurons, such as %r. "
+            "Leave them out of the facts that you pass with this table.",
+            *(len(bare), len(facts), bare[0]),
         )
-    return chosen[["fact", "layer", "neuron", "score", "share"]].reset_index(drop=True)
+    return chosen
 
 
 def _found(

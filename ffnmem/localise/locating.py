@@ -16,8 +16,10 @@ from ffnmem.localise.knowledge_neurons import adapts_with, knowledge_neurons
 from ffnmem.localise.specific import Choice, Target, specific
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode
+from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.splitting import seed_for, splits
+from ffnmem.units import for_facts
 from ffnmem.validation import check_choice, check_count
 
 METHODS = ("specific", "knowledge_neurons", "gradient", "random")
@@ -33,6 +35,7 @@ Selector = Callable[[CleanGates, Sequence[Target], int], list[Choice]]
     together=adapts_with,
     together_if=lambda arguments: arguments["method"] == "knowledge_neurons",
 )
+@isolated
 def locate(
     model: Model,
     facts: Facts,
@@ -65,7 +68,7 @@ def locate(
         tables += [
             neuron_table(own[0].fact, c) for own, c in zip(block, choose(clean, targets, k), strict=True)
         ]
-    return pd.concat(tables, ignore_index=True)
+    return for_facts(pd.concat(tables, ignore_index=True), facts)
 
 
 def blocks(model: Model, facts: Sequence[Fact], description: str) -> Iterator[list[list[Prompt]]]:

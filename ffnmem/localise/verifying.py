@@ -11,10 +11,9 @@ from torch import Tensor
 
 from ffnmem.engine.batches import Batch, run
 from ffnmem.engine.reading import read_site
-from ffnmem.engine.variants import Variant
+from ffnmem.engine.variants import Variant, change_units
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.interventions.patching import patched
 from ffnmem.localise.chance import matched_random
 from ffnmem.localise.controls import (
     CHOOSING,
@@ -30,9 +29,12 @@ from ffnmem.localise.knowing import knows
 from ffnmem.localise.locating import FACTS_AT_A_TIME, blocks, neuron_table, selector
 from ffnmem.localise.specific import Choice, Target
 from ffnmem.localise.verdict import Verdict
+from ffnmem.model.alignment import matching
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
+from ffnmem.model.places import At
 from ffnmem.model.prompts import Passage, Prompt, encode_fact, excerpts
+from ffnmem.model.scope import isolated
 from ffnmem.splitting import seed_for, splits
 from ffnmem.validation import check_repeats
 
@@ -82,6 +84,7 @@ def _distinct(wordings: Sequence[Prompt]) -> list[Prompt]:
 
 
 @splits(prepare=settle_controls, fewest=FACTS_AT_A_TIME)
+@isolated
 def verify(
     model: Model,
     facts: Facts,
@@ -202,9 +205,7 @@ def _aimed_wrongly(pool: Pool, half: Halves) -> Halves | None:
         return None
 
     def wrongly(prompts: Sequence[Prompt]) -> list[Prompt]:
-        return [
-            p for prompt in prompts for p in encode_fact(pool.model, replace(prompt.alone, answer=answer))
-        ]
+        return [p for prompt in prompts for p in encode_fact(pool.model, prompt.alone.with_answer(answer))]
 
     choosing = replace(half.choosing, wordings=wrongly(half.choosing.wordings))
     return replace(half, choosing=choosing, unseen={test: wrongly(own) for test, own in half.unseen.items()})
@@ -225,18 +226,21 @@ def _chance_and_patches(pool: Pool, half: Halves, choice: Choice, samples: int) 
 
 def _patches(pool: Pool, half: Halves, choice: Choice, donor: Prompt, activations: Tensor) -> Iterator[Trial]:
     """Do the neurons carry the answer to other subjects, and leave those subjects' other facts alone?"""
+
+    def patched(prompt: Prompt, at: At) -> Variant:
+        shift = activations[:, matching(prompt, donor, at)]
+        return Variant(prompt, change_units(choice.units, prompt.positions(at), shift=shift))
+
     others = half.controls.get("same_relation") or half.controls.get("other_subject", [])
     for other in [prompt.fact for prompt in others if prompt.fact.subject][:OTHER_SUBJECTS]:
         with suppress(ValueError):  # a longer subject may not fit
             for prompt in encode_fact(pool.model, donor.alone.with_subject(str(other.subject))):
                 for at in ("subject", "answer"):
-                    yield Trial(
-                        "located", f"patch_{at}", patched(prompt, donor, activations, choice.units, at)
-                    )
+                    yield Trial("located", f"patch_{at}", patched(prompt, at))
         for prompt in pool.same_subject(other):
             if prompt.subject:
                 yield Trial(
                     "located",
                     "patch_other_facts",
-                    patched(prompt, donor, activations, choice.units, "subject"),
+                    patched(prompt, "subject"),
                 )

@@ -13,7 +13,8 @@ from ffnmem.engine.batches import scan
 from ffnmem.memories.words import find_word
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.prompts import Excerpt
+from ffnmem.model.prompts import Passage
+from ffnmem.model.scope import isolated
 from ffnmem.splitting import splits
 from ffnmem.validation import check_count, check_repeats
 
@@ -22,6 +23,7 @@ _TINY = 1e-12
 
 
 @splits(whole=True)
+@isolated
 def contrast(
     model: Model,
     first: Iterable[str],
@@ -82,9 +84,9 @@ def read_words(
 ) -> Float[Tensor, "sentence layer unit"]:
     """A site's mean over the tokens of each sentence's word, on the CPU."""
     positions = dict(find_word(model, sentence, word) for sentence in sentences)
-    means: dict[Excerpt, list[Tensor]] = {excerpt: [] for excerpt in positions}
+    means: dict[Passage, list[Tensor]] = {excerpt: [] for excerpt in positions}
 
-    def keep(rows: Sequence[Excerpt], _layer: int, values: Tensor) -> None:
+    def keep(rows: Sequence[Passage], _layer: int, values: Tensor) -> None:
         for excerpt, row in zip(rows, values, strict=True):
             means[excerpt].append(row[list(positions[excerpt])].float().mean(0).cpu())
 

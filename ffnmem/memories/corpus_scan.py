@@ -16,7 +16,7 @@ from ffnmem.engine.reading import ordinary_positions
 from ffnmem.memories.tally import Tally, earliest_twins, used_places
 from ffnmem.memories.top_k import BLOCK, Leaders
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Excerpt, excerpts
+from ffnmem.model.prompts import Passage, excerpts
 
 TOKENS = 32_768
 # Tokens that an input repeats from the one before it, where a text is too long for the model.
@@ -40,7 +40,7 @@ class Search:
 class Piece:
     """An input from text number `text`, whose own tokens start at that text's token number `first`."""
 
-    excerpt: Excerpt
+    excerpt: Passage
     text: int
     first: int
 
@@ -72,7 +72,7 @@ class Stretch:
         self._members = {layer: np.flatnonzero(layers == layer) for layer in np.unique(layers).tolist()}
         self._totals = np.zeros((2, len(layers)))
         self._leaders: dict[int, Leaders] = {}
-        self._rows: tuple[Sequence[Excerpt], Tensor, Tensor, int] | None = None
+        self._rows: tuple[Sequence[Passage], Tensor, Tensor, int] | None = None
         self._all = np.full((self._starts[-1] if search.shading else 0, len(layers)), np.nan, np.float32)
 
     def tally(self, texts: int, floor: Float[ndarray, " neuron"]) -> Tally:
@@ -100,7 +100,7 @@ class Stretch:
         tokens = sum(len(ordinary_positions(model, excerpt)) for excerpt in inputs)
         return Tally(totals, best, self._describe(used).assign(view=views[used]), texts, tokens)
 
-    def _observe(self, rows: Sequence[Excerpt], layer: int, x: Float[Tensor, "row position neuron"]) -> None:
+    def _observe(self, rows: Sequence[Passage], layer: int, x: Float[Tensor, "row position neuron"]) -> None:
         if self._rows is None or self._rows[0] is not rows:
             self._rows = rows, *self._layout(rows, x.shape[1])
         _, tokens, places, count = self._rows
@@ -119,7 +119,7 @@ class Stretch:
         self._leaders[layer].add(values, places)
         self._totals[1, members] += own.gt_(self.search.threshold).sum(0).cpu().numpy()
 
-    def _layout(self, rows: Sequence[Excerpt], width: int) -> tuple[Tensor, Tensor, int]:
+    def _layout(self, rows: Sequence[Passage], width: int) -> tuple[Tensor, Tensor, int]:
         """A pass's ordinary tokens and their places, both filled up to whole blocks, and their count."""
         parts = []
         for row, excerpt in enumerate(rows):
@@ -130,7 +130,7 @@ class Stretch:
         tokens, places = torch.from_numpy(filled).to(self.model.device, torch.int32)
         return tokens, places, both.shape[1]
 
-    def _views(self, excerpt: Excerpt) -> UInt64[ndarray, " token"]:
+    def _views(self, excerpt: Passage) -> UInt64[ndarray, " token"]:
         """A hash for each of an input's own tokens, of its position and of the tokens that it can see."""
         own = pd.util.hash_array(np.array(excerpt.ids, dtype=np.int64) + (np.arange(len(excerpt)) << 32))
         return (own + own.sum() if self.model.masked else own.cumsum())[excerpt.body]
@@ -140,7 +140,7 @@ class Stretch:
         owners = self._owner(places)
         for number, index in zip(owners.tolist(), (places - self._starts[owners]).tolist(), strict=True):
             piece = self.pieces[number]
-            text, spans, shown = piece.excerpt.text, piece.excerpt.spans, self._shown(piece, index)
+            text, spans, shown = piece.excerpt.sentence, piece.excerpt.spans, self._shown(piece, index)
             (start, end), left = spans[index], spans[shown[0]][0]
             context = text[left : spans[shown[-1]][1]]
             rows.append((text[start:end], context, start - left, end - left, piece.text, piece.first + index))
@@ -162,10 +162,10 @@ class Stretch:
                 start, end = piece.excerpt.spans[index]
                 value = float(np.nan_to_num(self._all[self._starts[number] + index, row]))
                 if parts and start < done:  # the bytes of one character
-                    parts[-1] += piece.excerpt.text[done:end]
+                    parts[-1] += piece.excerpt.sentence[done:end]
                     shades[-1] = max(shades[-1], value, key=lambda shade: sign * shade)
                 else:
-                    parts.append(piece.excerpt.text[done:end])
+                    parts.append(piece.excerpt.sentence[done:end])
                     shades.append(value)
                 done = max(done, end)
         return parts, shades

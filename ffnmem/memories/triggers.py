@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ffnmem.engine.neurons import Neurons
 from ffnmem.facts.corpus import Corpus, read_corpus
 from ffnmem.memories.corpus_scan import Search, Stretch, stretches
 from ffnmem.memories.tally import Tally, join
-from ffnmem.memories.words import pairs_or_all
 from ffnmem.model.language_model import Model
+from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.splitting import Arguments, splits
+from ffnmem.units import Neurons, as_neurons
 from ffnmem.validation import check_count, check_result
 
 MOST_SHADED = 1000
@@ -27,11 +27,12 @@ def _search(model: Model, neurons: Neurons | None, arguments: Arguments) -> Sear
     check_count("top_k", top_k)
     if not isinstance(threshold, Real) or not math.isfinite(threshold):
         raise ValueError(f"threshold must be a finite number, not {threshold!r}.")
-    pairs = pairs_or_all(model, neurons)
+    pairs = as_neurons(model, neurons).pairs
     signs = np.full(len(pairs), -1.0 if arguments["lowest"] else 1.0)
     return Search(pairs, signs, top_k, float(threshold), shading)
 
 
+@isolated
 def _part(model: Model, neurons: Neurons | None, corpus: Corpus | None, **options: Any) -> Tally:
     return tally_corpus(model, _search(model, neurons, options), corpus)
 
@@ -45,6 +46,7 @@ def _finish(model: Model, tally: Tally, arguments: Arguments) -> pd.DataFrame:
 
 
 @splits(over="corpus", stream=True, part=_part, merge=_merge, finish=_finish)
+@isolated
 def find_triggers(
     model: Model,
     neurons: Neurons | None = None,

@@ -9,16 +9,16 @@ from jaxtyping import Float, Int
 from numpy import ndarray
 
 from ffnmem.engine.batches import batches
-from ffnmem.engine.neurons import Neurons
 from ffnmem.engine.unembedding import Readout, masked_text
 from ffnmem.engine.variants import Change, Variant
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Facts
-from ffnmem.memories.words import pairs_or_all
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode
+from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.splitting import splits
+from ffnmem.units import Neurons, Pairs, as_neurons
 from ffnmem.validation import check_choice, check_count, check_result
 
 _DIRECTIONS = {"promoted": ["promoted"], "suppressed": ["suppressed"], "both": ["promoted", "suppressed"]}
@@ -26,6 +26,7 @@ _CHECKED_AT_A_TIME = 128
 
 
 @splits(whole=True)
+@isolated
 def project_values(
     model: Model,
     neurons: Neurons | None = None,
@@ -46,7 +47,7 @@ def project_values(
     """
     check_count("top_k", top_k)
     check_choice("direction", direction, _DIRECTIONS)
-    pairs, directions = pairs_or_all(model, neurons), _DIRECTIONS[direction]
+    pairs, directions = as_neurons(model, neurons).pairs, _DIRECTIONS[direction]
     top_k = min(top_k, len(model.vocabulary.tokenizer))
     check_result(len(pairs) * len(directions) * top_k)
     prompts = [] if facts is None else encode(model, facts)
@@ -85,7 +86,7 @@ def project_values(
 
 
 def measure_rise(
-    model: Model, prompts: list[Prompt], pairs: Int[ndarray, "neuron 2"], ids: Int[ndarray, "neuron token"]
+    model: Model, prompts: list[Prompt], pairs: Pairs, ids: Int[ndarray, "neuron token"]
 ) -> Float[ndarray, "neuron token"]:
     """The mean change of each token's log-probability at the answers when its neuron is raised by 1 there."""
     total, one = np.zeros(ids.shape), torch.tensor(1.0)

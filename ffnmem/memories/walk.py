@@ -4,17 +4,18 @@ import numpy as np
 import pandas as pd
 
 from ffnmem.engine.batches import run
-from ffnmem.engine.neurons import as_pairs
 from ffnmem.engine.unembedding import norm_after_ffn
 from ffnmem.engine.variants import Read, Variant
 from ffnmem.memories.words import find_word
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
+from ffnmem.model.scope import isolated
 from ffnmem.splitting import splits
-from ffnmem.validation import check_count
+from ffnmem.validation import indices
 
 
 @splits(whole=True)
+@isolated
 def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | None = None) -> pd.DataFrame:
     """Every number that a layer's FFN, by default the middle one, reads and writes for a word's tokens.
 
@@ -30,9 +31,7 @@ def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | N
     - "sum": the stream plus the stage before.
     - "output", in BERT: the sum after its norm.
     """
-    layer = model.n_layers // 2 if layer is None else layer
-    check_count("layer", layer, minimum=0)
-    as_pairs(model, [(layer, 0)])
+    (layer,) = indices("layer", [model.n_layers // 2 if layer is None else layer], model.n_layers)
     excerpt, positions = find_word(model, text, word)
     network = model.network
     sites: list[Site] = ["input", "attention", "ffn_input", "up", "neurons", "ffn", "residual"]
@@ -53,7 +52,7 @@ def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | N
     else:
         stages["sum"] = seen["residual"]
     spans = dict(zip(excerpt.body, excerpt.spans, strict=True))
-    covered = excerpt.text[spans[positions[0]][0] : spans[positions[-1]][1]].strip()
+    covered = excerpt.sentence[spans[positions[0]][0] : spans[positions[-1]][1]].strip()
     parts = [
         pd.DataFrame(
             {

@@ -1,44 +1,27 @@
-"""Which neurons, and which word of a sentence, a reading is about."""
+"""Which word of a sentence, a reading is about."""
 
 import re
 from collections.abc import Sequence
 
-import numpy as np
-from jaxtyping import Int
-from numpy import ndarray
-
-from ffnmem.engine.neurons import Neurons, as_pairs
-from ffnmem.facts.wording import Span, mentions
+from ffnmem.facts.wording import Characters, mentions
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Excerpt, excerpts
+from ffnmem.model.prompts import Passage, whole_text
 
 _MARK = re.compile(r"\[\[(.+?)\]\]")
 
 
-def pairs_or_all(model: Model, neurons: Neurons | None) -> Int[ndarray, "neuron 2"]:
-    if neurons is None:
-        return np.indices((model.n_layers, model.n_neurons)).reshape(2, -1).T
-    return as_pairs(model, neurons)
-
-
-def find_word(model: Model, text: str, word: str | None) -> tuple[Excerpt, Sequence[int]]:
+def find_word(model: Model, text: str, word: str | None) -> tuple[Passage, Sequence[int]]:
     """A sentence as the model's input, and the positions of `[[its marked word]]` or its last `word`."""
     text, (start, end) = _unmarked(text, word)
-    inputs = excerpts(model, [text])
-    excerpt = next(inputs, None)
-    if next(inputs, None):
-        raise ValueError(
-            f"{text[:40]!r}… is past the limit of {model.name}, {model.vocabulary.context} tokens."
-        )
-    spans = zip(excerpt.body, excerpt.spans, strict=True) if excerpt else ()
-    positions = [position for position, (first, last) in spans if last > start and first < end]
+    excerpt = whole_text(model, text)
+    positions = excerpt.covering([(start, end)])
     unknown = model.vocabulary.tokenizer.unk_token_id
-    if not excerpt or all(excerpt.ids[position] == unknown for position in positions):
+    if all(excerpt.ids[position] == unknown for position in positions):
         raise ValueError(f"The word {text[start:end]!r} is not in {model.name}'s vocabulary.")
     return excerpt, positions
 
 
-def _unmarked(text: str, word: str | None) -> tuple[str, Span]:
+def _unmarked(text: str, word: str | None) -> tuple[str, Characters]:
     if not isinstance(text, str):
         raise ValueError(f"A sentence must be text, not {text!r:.80}.")
     if word is not None and not (isinstance(word, str) and word.strip()):

@@ -4,10 +4,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from ffnmem.model.prompts import At, Prompt
+from ffnmem.model.places import At, Span
+from ffnmem.model.prompts import Passage
 
 
-def align(target: Prompt, source: Prompt) -> list[int]:
+def align(target: Passage, source: Passage) -> list[int]:
     """For each position of `target`, the position of `source` that plays the same role.
 
     The n-th answer position meets the n-th. The subjects and the stretches around them meet first to first
@@ -26,24 +27,30 @@ def align(target: Prompt, source: Prompt) -> list[int]:
     return matched
 
 
-def matching(target: Prompt, source: Prompt, at: At) -> list[int]:
+def matching(target: Passage, source: Passage, at: At) -> list[int]:
     """The positions of `source` that stand for the target's positions `at`."""
-    if at in ("subject", "subject_last"):
-        subject = source.positions(at)
-        return _spread(len(target.positions(at)), subject[0], subject[-1])
+    if at in ("subject", "subject_last") or (isinstance(at, Span) and at.text in source.sentence):
+        own = source.positions(at)
+        return [own[n] for n in _spread(len(target.positions(at)), 0, len(own) - 1)]
     matched = align(target, source)
     return [matched[position] for position in target.positions(at)]
+
+
+def counterparts(own: Passage, other: Passage) -> list[int]:
+    """For each position of `other`, which is `own` with another answer, the like position of `own`."""
+    last, longer = own.answer[-1], len(other) - len(own)
+    return [min(p, last) if p <= other.answer[-1] else p - longer for p in range(len(other))]
 
 
 def _spread(count: int, first: int, last: int) -> list[int]:
     return np.linspace(last, first, count)[::-1].round().astype(int).tolist()
 
 
-def _subject_first(prompt: Prompt) -> bool:
+def _subject_first(prompt: Passage) -> bool:
     return prompt.subject[0] <= prompt.answer[0]
 
 
-def _parts(prompt: Prompt, with_subject: bool) -> list[tuple[int, int]]:
+def _parts(prompt: Passage, with_subject: bool) -> list[tuple[int, int]]:
     cuts = [0, prompt.answer[0], prompt.answer[-1] + 1, len(prompt)]
     if with_subject:
         cuts += [prompt.subject[0], prompt.subject[-1] + 1]

@@ -1,8 +1,7 @@
 """Faster kernels for a model's modules, in place only while the engine runs."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from transformer_lens.model_bridge.generalized_components import NormalizationBr
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-Forward = Callable[..., Any]
+from ffnmem.model.scope import Forward
 
 # torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors
 # with AVX-512. With AVX2 alone, MKL is the faster.
@@ -55,9 +54,9 @@ def linear(
     return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _multiply(x, weight.detach(), bias)
 
 
-def matrix(module: Any) -> Float[Tensor, "outputs inputs"]:
-    """A view of a projection's weight. GPT-2's `Conv1D` stores it transposed."""
-    weight = module.weight.detach()
+def matrix(module: Any, weight: Tensor | None = None) -> Float[Tensor, "outputs inputs"]:
+    """A view of a projection's weight, or of a tensor like it. GPT-2's `Conv1D` stores it transposed."""
+    weight = module.weight.detach() if weight is None else weight
     return weight.T if isinstance(module, Conv1D) else weight
 
 
@@ -92,19 +91,3 @@ def fast_forwards(modules: Iterable[Any]) -> Iterator[tuple[nn.Module, Forward]]
 def _own_norm(norm: Any, x: Tensor, **_kwargs: Any) -> Tensor:
     """The model's own fused norm, where the bridge would spell it out step by step."""
     return norm.hook_out(norm.original_component(norm.hook_in(x)))
-
-
-@contextmanager
-def overriding(forwards: Iterable[tuple[nn.Module, Forward]]) -> Iterator[None]:
-    """Give modules another `forward` for the length of the block."""
-    earlier = []
-    try:
-        for module, forward in forwards:
-            earlier.append((module, vars(module).get("forward")))
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, own in reversed(earlier):
-            vars(module).pop("forward", None)
-            if own is not None:
-                vars(module)["forward"] = own

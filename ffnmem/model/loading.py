@@ -20,6 +20,7 @@ from transformers import (
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Network
 from ffnmem.model.quiet import quiet_libraries
+from ffnmem.model.scope import isolated
 from ffnmem.model.self_check import check
 from ffnmem.model.vocabulary import Vocabulary
 from ffnmem.validation import check_choice, check_count
@@ -34,6 +35,7 @@ _SETTINGS = "tokenizer_config.json"
 _MEMORY = 2 * 2**30
 
 
+@isolated
 def load_model(
     source: str | os.PathLike[str] | TransformerBridge,
     *,
@@ -65,7 +67,7 @@ def load_model(
     name = Path(origin).resolve().name if Path(origin).is_absolute() or Path(origin).is_dir() else origin
 
     bridge: Any
-    with quiet_libraries():
+    with quiet_libraries(), torch.random.fork_rng(devices=[]):
         try:
             if is_bridge:
                 bridge, tokenizer = source, _adopt(source, device, dtype, options)

@@ -1,8 +1,7 @@
 """A bridged transformer cut into embedding, blocks and head, with its hook points by name."""
 
 import inspect
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -11,8 +10,10 @@ from typing import Any, Literal
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
 
-from ffnmem.model.kernels import fast_forwards, is_projection, overriding
+from ffnmem.model.kernels import fast_forwards, is_projection
+from ffnmem.model.scope import HOOK_KEY, Hook, ScopedWeights, current, hooking, overriding
 
 Site = Literal[
     "input", "channels", "attention", "middle", "ffn_input", "up", "gate", "neurons", "ffn", "residual"
@@ -47,14 +48,14 @@ class Network:
         self.hf = bridge.original_model
         self._modules = list(nn.Module.modules(self.hf))
         self._fast = list(fast_forwards(self._modules))
-        self._lock = threading.RLock()
-        self._running = False
+        for module in self._modules:
+            vars(module)["_parameters"] = ScopedWeights(module._parameters)
 
         block = self.blocks[0]
         if not all({"attn", "mlp"} <= each.submodules.keys() for each in self.blocks):
             raise ValueError(f"not every block of {self.hf.config.model_type} has attention and an FFN.")
-        self._argument_names = list(inspect.signature(block.original_component.forward).parameters)
-        self.cache_argument = "layer_past" if "layer_past" in self._argument_names else "past_key_values"
+        self.argument_names = list(inspect.signature(block.original_component.forward).parameters)
+        self.cache_argument = "layer_past" if "layer_past" in self.argument_names else "past_key_values"
         self.gated = "gate" in block.mlp.submodules
         self.parallel = "hook_resid_mid" not in block.hook_aliases
         # BERT normalises the stream after each sub-layer, so the stream is what its FFN reads.
@@ -64,28 +65,30 @@ class Network:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Freeze the weights, switch dropout off and use the fast kernels; then put all of it back."""
-        with self._lock, ExitStack() as stack:
-            if not self._running:
-                stack.callback(setattr, self, "_running", False)
-                self._running = True
-                for module in self._modules:
-                    if module.training:
-                        stack.callback(setattr, module, "training", True)
-                        module.training = False
-                    for weight in module._parameters.values():
-                        if weight is not None and weight.requires_grad:
-                            stack.callback(weight.requires_grad_, True)
-                            weight.requires_grad_(False)
+        """Use the fast kernels, with no gradients and no dropout."""
+        with torch.no_grad(), ExitStack() as stack:
+            if self._fast[0][0] not in current().forwards:
                 stack.enter_context(overriding(self._fast))
-                stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(torch.no_grad())
+                for module in filter(attrgetter("training"), self._modules):
+                    stack.callback(setattr, module, "training", True)
+                    module.training = False
             yield
 
-    def hook(self, site: Site, layer: int, function: Callable[[Tensor], Tensor | None]) -> Any:
-        """Pass a site's tensor through `function` until the returned context ends."""
-        point = attrgetter(self._hook_points[site])(self.blocks[layer])
-        return point.register_forward_hook(lambda _module, _inputs, output: function(output))
+    def hooks(self, hooks: Iterable[tuple[Site, int, Hook]]) -> Any:
+        """A context in which each site's tensor, in the given layer, passes through its function."""
+        return hooking((attrgetter(self._hook_points[s])(self.blocks[n]), hook) for s, n, hook in hooks)
+
+    @property
+    def hooked(self) -> bool:
+        """Whether the user has hooks of their own on the model. Its libraries have a few as well."""
+        return any(
+            isinstance(module, HookPoint)
+            or not str(getattr(hook, "__module__", "")).startswith("transformer")
+            for module in nn.Module.modules(self.hf)
+            for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+            for key, hook in hooks.items()
+            if key != HOOK_KEY
+        )
 
     def projection(self, layer: int, name: str) -> Any:
         """The model's own module for `mlp.in`, `mlp.gate`, `mlp.out` or `attn.o`."""
@@ -103,18 +106,15 @@ class Network:
         calls: list[Call] = []
 
         def note(*args: Any, **kwargs: Any) -> Any:
-            calls.append({**dict(zip(self._argument_names, args, strict=False)), **kwargs})
+            calls.append({**dict(zip(self.argument_names, args, strict=False)), **kwargs})
             if len(calls) == len(self.blocks):
                 raise _Embedded
-            return self._as_block_output(calls[0][self._argument_names[0]])
+            return self._as_block_output(calls[0][self.argument_names[0]])
 
-        with ExitStack() as stack, suppress(_Embedded):
-            stack.enter_context(overriding((block, note) for block in self.blocks))
-            if noise is not None:
-                point = self.bridge.embed.hook_out
-                stack.enter_context(point.register_forward_hook(lambda _module, _inputs, out: out + noise))
+        noisy = hooking([] if noise is None else [(self.bridge.embed.hook_out, noise.add)])
+        with overriding((block, note) for block in self.blocks), noisy, torch.no_grad(), suppress(_Embedded):
             self.hf(input_ids=ids, use_cache=False)
-        return [call.pop(self._argument_names[0]) for call in calls][0], calls  # noqa: RUF015
+        return [call.pop(self.argument_names[0]) for call in calls][0], calls  # noqa: RUF015
 
     def block(self, layer: int, hidden: Float[Tensor, "row token model"], call: Call) -> Tensor:
         output = self.blocks[layer](hidden, **call)
@@ -131,10 +131,10 @@ class Network:
     def whole(self, ids: Int[Tensor, "row position"]) -> Float[Tensor, "row position vocabulary"]:
         """One ordinary forward pass, which also shows what this model's blocks return."""
 
-        def note(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        def note(output: Any) -> None:
             self._returns_tuple = isinstance(output, tuple)
 
-        with self.running(), self.blocks[0].register_forward_hook(note):
+        with self.running(), hooking([(self.blocks[0], note)]):
             return self.hf(input_ids=ids, use_cache=False).logits
 
     def _as_block_output(self, hidden: Tensor) -> Any:

@@ -1,7 +1,6 @@
-"""A model's weights by part and layer, and borrowing them from another model."""
+"""A model's weights by part and layer."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from torch import nn
@@ -34,16 +33,6 @@ def size_of(model: Model, weights: Iterable[nn.Parameter]) -> int:
     """The number of parameters. The bridge keeps a fused q/k/v projection beside its split copies."""
     fused = _weights(*(b.attn.qkv for b in model.network.blocks if "qkv" in b.attn.submodules))
     return sum(weight.numel() for weight in _without(weights, fused))
-
-
-@contextmanager
-def borrowing(own: Iterable[nn.Parameter], others: Iterable[nn.Parameter]) -> Iterator[None]:
-    """Point each weight at a copy of the other's. Its own storage is never written, so it returns exactly."""
-    with ExitStack() as stack:
-        for weight, other in zip(own, others, strict=True):
-            stack.callback(setattr, weight, "data", weight.data)
-            weight.data = other.detach().to(weight.device, weight.dtype, copy=True)
-        yield
 
 
 def _weights(*modules: Any) -> list[nn.Parameter]:

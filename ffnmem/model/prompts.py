@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Self
 
 from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.facts.fact import Fact, Facts, as_facts, skipped_prompts
-from ffnmem.facts.wording import ANSWER_FIRST, Sentence, Span, fill
-from ffnmem.model.language_model import Model
+from ffnmem.facts.wording import ANSWER_FIRST, Characters, Sentence, fill, fill_subject, mentions
+from ffnmem.model.language_model import Model, checked
+from ffnmem.model.places import At, Span, as_place
 from ffnmem.model.vocabulary import Vocabulary
-from ffnmem.validation import NothingToRun, check_choice
-
-At = Literal["answer", "subject", "subject_last", "all"]
+from ffnmem.validation import NothingToRun
 
 # No tokenizer packs this many characters into its average token, so such a text needn't be tokenised.
 _MOST_CHARACTERS_PER_TOKEN = 100
@@ -28,27 +29,73 @@ class Passage:
     """A model's input. The positions in `answer` are to predict the tokens in `targets`.
 
     `tokens` labels each position with the characters it covers; the bytes of one character share its label.
-    `noise` is added to the word embeddings.
+    `spans` gives the characters of `sentence` that each position of `body` covers. The other positions are
+    special tokens. `noise` is added to the word embeddings. `lead` counts tokens that `with_sink` has added.
+
+    `others` are the same input with the answer's aliases and, if it is `contested`, last with its rival.
+    A copy made by `dataclasses.replace` has none.
     """
 
     ids: tuple[int, ...]
     tokens: tuple[str, ...]
     answer: tuple[int, ...] = ()
     targets: tuple[int, ...] = ()
+    subject: tuple[int, ...] = ()
+    sentence: str = ""
+    body: range = range(0)
+    spans: tuple[Characters, ...] = ()
     noise: Float[Tensor, "position model"] | None = None
+    lead: int = 0
+    others: tuple[Self, ...] = field(default=(), init=False)
+    contested: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def sides(self) -> tuple[Self, ...]:
+        return (self, *self.others)
+
+    def beside(self, others: Iterable[Self], contested: bool) -> Self:
+        vars(self).update(others=tuple(others), contested=contested)
+        return self
+
+    def positions(self, at: At) -> tuple[int, ...]:
+        """The positions that `at` names. Ordinary text may have none, where a `Prompt` refuses."""
+        at = as_place(at)
+        if isinstance(at, tuple):
+            return tuple(position + self.lead for position in at if position + self.lead < len(self))
+        if isinstance(at, Span):
+            return self.covering(mentions(self.sentence, at.text.strip()))
+        if at in ("all", "others"):
+            return tuple(p for p in range(len(self)) if at == "all" or p not in self.subject)
+        return {"answer": self.answer, "subject": self.subject, "subject_last": self.subject[-1:]}[at]
+
+    def covering(self, stretches: Iterable[Characters]) -> tuple[int, ...]:
+        """The positions whose characters overlap any of the stretches of `sentence`."""
+        own = list(zip(self.body, self.spans, strict=True))
+        return tuple(sorted({p for a, b in stretches for p, (first, last) in own if last > a and first < b}))
+
+    def with_sink(self, token: int) -> Self:
+        """The same input after one more token, on which a causal model can rest its attention."""
+        return replace(
+            self,
+            ids=(token, *self.ids),
+            tokens=("", *self.tokens),
+            answer=tuple(position + 1 for position in self.answer),
+            subject=tuple(position + 1 for position in self.subject),
+            body=range(self.body.start + 1, self.body.stop + 1),
+            lead=self.lead + 1,
+        ).beside((other.with_sink(token) for other in self.others), self.contested)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prompt(Passage):
-    """One wording of a fact: `text` is `fact.prompts[wording]`."""
+    """One wording of a fact: `text` is `fact.prompts[wording]`. The answer is blanked out of `sentence`."""
 
     fact: Fact
     wording: int
     text: str
-    subject: tuple[int, ...]
 
     @property
     def alone(self) -> Fact:
@@ -57,25 +104,17 @@ class Prompt(Passage):
         return replace(self.fact, prompt=typed, paraphrases=(), id=str(self.fact.id))
 
     def positions(self, at: At) -> tuple[int, ...]:
-        check_choice("at", at, get_args(At))
-        if at == "answer":
-            return self.answer
-        if at == "all":
-            return tuple(range(len(self)))
-        if self.fact.subject is None:
-            raise ValueError(f"at={at!r} needs a subject, and {self.text!r} has none. Give it subject=.")
-        if not self.subject:
+        found = super().positions(at := as_place(at))
+        if isinstance(at, tuple) and len(found) < len(at):
+            last = len(self) - self.lead - 1
+            raise ValueError(f"A position of {self.text!r} must be from 0 to {last}, not {at[-1]}.")
+        if isinstance(at, Span) and not found:
+            raise ValueError(f"{at.text!r} is not in what the model reads of {self.text!r}.")
+        if at in ("subject", "subject_last", "others") and not self.subject:
+            if self.fact.subject is None:
+                raise ValueError(f"at={at!r} needs a subject, and {self.text!r} has none. Give it subject=.")
             raise ValueError(f"The subject {self.fact.subject!r} is not in the prompt {self.text!r}.")
-        return self.subject if at == "subject" else self.subject[-1:]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Excerpt(Passage):
-    """A stretch of ordinary text. `body` is its own positions, and `spans` their characters in `text`."""
-
-    text: str
-    body: range
-    spans: tuple[Span, ...]
+        return found
 
 
 def encode(model: Model, facts: Facts) -> list[Prompt]:
@@ -85,12 +124,12 @@ def encode(model: Model, facts: Facts) -> list[Prompt]:
     if not prompts:
         raise NothingToRun(f"No prompt is usable, {facts[0].prompts[0]!r} for one: {ANSWER_FIRST}.")
     if len(prompts) < sum(1 + len(fact.paraphrases) for fact in facts):
-        logger.warning(skipped_prompts(facts))
+        logger.warning(skipped_prompts(facts), extra={"skipped_prompts": True})
     if blind := [prompt for prompt in prompts if _unread(model, prompt)]:
         words = "".join(blind[0].tokens[position] for position in _unread(model, blind[0]))
         logger.warning(
-            f"{len(blind)} of {len(prompts)} prompts hold text outside {model.name}'s vocabulary, which it "
-            f"reads as {model.vocabulary.unknown[1]}: {words!r:.40} in {blind[0].text!r:.80} for one."
+            "%d of %d prompts hold text outside %s's vocabulary, read as %s: %.40r in %.80r for one.",
+            *(len(blind), len(prompts), model.name, model.vocabulary.unknown[1], words, blind[0].text),
         )
     return prompts
 
@@ -114,17 +153,41 @@ def _unread(model: Model, prompt: Prompt) -> list[int]:
 
 def encode_fact(model: Model, fact: Fact) -> list[Prompt]:
     """The fact's usable prompts, which may be none."""
-    if not isinstance(model, Model):
-        raise ValueError(f"Expected a model from load_model, not {model!r:.80}.")
-    sentences = (fill(prompt, fact.answer, fact.subject) for prompt in (fact.prompt, *fact.paraphrases))
-    return [
-        _encode(model, fact, wording, text, sentence)
-        for wording, (text, sentence) in enumerate(zip(fact.prompts, sentences, strict=True))
-        if model.masked or not sentence.answer_first
-    ]
+    checked(model)
+    prompts = []
+    for wording, typed in enumerate((fact.prompt, *fact.paraphrases)):
+        sentence = fill(typed, fact.answer, fact.subject)
+        if model.masked or not sentence.answer_first:
+            prompt = _encode(model, fact, wording, sentence)
+            prompt = _with_others(model, prompt, typed) if fact.aliases or fact.against else prompt
+            for intervention in model.in_force:
+                prompt = intervention.prepare(model, prompt)
+            prompts.append(prompt)
+    return prompts
 
 
-def _encode(model: Model, fact: Fact, wording: int, shown: str, sentence: Sentence) -> Prompt:
+def _with_others(model: Model, prompt: Prompt, typed: str) -> Prompt:
+    """Add the aliases that the model can spell, and the rival. Each path through the tokens counts once."""
+    fact = prompt.fact
+
+    def asking(answer: str) -> Prompt:
+        other = replace(fact.with_answer(answer), id=str(fact.id))
+        return _encode(model, other, prompt.wording, fill(typed, answer, fact.subject))
+
+    answers = {prompt.targets: prompt}
+    for alias in fact.aliases:
+        with suppress(ValueError):
+            other = asking(alias)
+            answers.setdefault(other.targets, other)
+    if not model.masked:  # "United States of America" is among the ways to go on from "United States".
+        answers = {t: p for t, p in answers.items() if not any(t[:n] in answers for n in range(len(t)))}
+    first, *aliases = answers.values()
+    rival = [] if fact.against is None else [asking(fact.against)]
+    return replace(first, fact=fact).beside([*aliases, *rival], bool(rival))
+
+
+def _encode(model: Model, fact: Fact, wording: int, sentence: Sentence) -> Prompt:
+    shown = fill_subject((fact.prompt, *fact.paraphrases)[wording], fact.subject)
     vocabulary, tokenizer = model.vocabulary, model.vocabulary.tokenizer
     start, end = sentence.answer
     text = sentence.ended if model.masked else sentence.text[:end]
@@ -165,10 +228,13 @@ def _encode(model: Model, fact: Fact, wording: int, shown: str, sentence: Senten
         wording=wording,
         text=shown,
         subject=tuple(i + offset for i in subject),
+        sentence=text[:start] + "\0" * (end - start) + text[end:],
+        body=range(offset, offset + len(ids)),
+        spans=tuple(spans[: len(ids)]),
     )
 
 
-def _split_at(vocabulary: Vocabulary, text: str, start: int, end: int) -> tuple[list[int], list[Span]]:
+def _split_at(vocabulary: Vocabulary, text: str, start: int, end: int) -> tuple[list[int], list[Characters]]:
     """Tokenise the text whole or, if a token would straddle an end of the answer, in three parts."""
     ids, spans = vocabulary.split(text)
     if any(first < cut < last for first, last in spans for cut in (start, end)):
@@ -190,9 +256,21 @@ def _frame(
     return (*opening, *ids, *vocabulary.closing), labels, len(opening)
 
 
+def whole_text(model: Model, text: str) -> Passage:
+    """A text as one input."""
+    inputs = list(islice(excerpts(model, [text]), 2))
+    if len(inputs) > 1:
+        raise ValueError(
+            f"{text[:40]!r}… is past the limit of {model.name}, {model.vocabulary.context} tokens."
+        )
+    if not inputs:
+        raise ValueError(f"{text!r:.80} holds nothing that is in {model.name}'s vocabulary.")
+    return inputs[0]
+
+
 def excerpts(
     model: Model, texts: Iterable[str], *, length: int | None = None, overlap: int = 0, predict: bool = False
-) -> Iterator[Excerpt]:
+) -> Iterator[Passage]:
     """Each text on its own and to its end, cut into inputs of at most `length` tokens.
 
     An input repeats up to `overlap` tokens of the one before, ahead of its own `body`.
@@ -223,6 +301,6 @@ def excerpts(
             if model.masked and answer:
                 hidden, mask = set(answer), vocabulary.tokenizer.mask_token_id
                 ids = tuple(mask if i in hidden else token for i, token in enumerate(ids))
-            yield Excerpt(
-                ids=ids, tokens=labels, answer=answer, targets=targets, text=text, body=body, spans=spans
+            yield Passage(
+                ids=ids, tokens=labels, answer=answer, targets=targets, sentence=text, body=body, spans=spans
             )

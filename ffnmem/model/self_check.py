@@ -1,7 +1,7 @@
 """The self-check that every model passes before it is used."""
 
-from contextlib import ExitStack
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -46,10 +46,8 @@ def _whole_pass(model: Model, prompt: Passage, change: Change) -> Tensor:
         seen[site, layer] = flat
         return flat.view(x.shape)
 
-    with ExitStack() as stack:
-        for layer in range(model.n_layers):
-            for site in ("neurons", "ffn"):
-                stack.enter_context(model.network.hook(site, layer, partial(note, site, layer)))
+    places = product(("neurons", "ffn"), range(model.n_layers))
+    with model.network.hooks((site, layer, partial(note, site, layer)) for site, layer in places):  # type: ignore[misc]
         logits = model.network.whole(torch.tensor([prompt.ids], device=model.device))
 
     for layer in range(model.n_layers):

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ffnmem.facts.wording import Span, is_chinese
+from ffnmem.facts.wording import Characters, is_chinese
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -43,7 +43,7 @@ class Vocabulary:
         tokenizer.backend_tokenizer.no_padding()
         return cls(tokenizer, tuple(opening), tuple(closing) if masked else (), context)
 
-    def split(self, text: str) -> tuple[list[int], list[Span]]:
+    def split(self, text: str) -> tuple[list[int], list[Characters]]:
         """Token ids without special tokens, and the characters that each one covers."""
         encoded = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         return encoded.ids, encoded.offsets
@@ -64,6 +64,12 @@ class Vocabulary:
     def unknown(self) -> tuple[int | None, str]:
         """The id and the name of the token that stands for text outside the vocabulary."""
         return self.tokenizer.unk_token_id, self.tokenizer.unk_token
+
+    @property
+    def sink(self) -> int:
+        """A token that says nothing, to open a text with."""
+        named = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *self.split("\n")[0])
+        return next(token for token in named if token is not None)
 
     @cached_property
     def _spaces_every_token(self) -> bool:

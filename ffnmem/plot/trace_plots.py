@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ffnmem.plot.inputs import of_first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, DIVERGING, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, themed
-from ffnmem.statistics import ROLES, mean_by_role, summarise
+from ffnmem.statistics import ROLES, gain, mean_by_role, share_left, summarise
 from ffnmem.validation import check_choice
 
 _SITES = {"residual": "Residual stream", "ffn": "FFN", "attention": "Attention"}
@@ -113,11 +113,8 @@ def knockout_curve(
     """What is left of the answer's probability and of the neurons' firing, from `knock_out`."""
     table = rows_of(table, "knock_out without layers=", "layer", "first_layer")
     ax = axes(ax, size=(5.6, 3.6))
-    # Dividing by each fact's own probability would let the least likely facts swamp the mean.
-    scale = table.groupby("fact")["prob_before"].mean().mean()
-    shares = table.assign(left=1 + (table["prob_after"] - table["prob_before"]) / scale)
     ax.axhline(1, color="black", linestyle=":", linewidth=1)
-    _band(ax, summarise(shares, "left", ["layer"]), "Mean probability of the answer", BLUE)
+    _band(ax, share_left(table, "layer"), "Mean probability of the answer", BLUE)
     if "firing" in table:
         _band(ax, summarise(table, "firing", ["layer"]), "Activation of the fact's neurons", RED)
     ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
@@ -132,9 +129,8 @@ def graft_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The answers' gain from each layer's weights, from one or more tables of `graft(..., by_layer=True)`."""
     table = rows_of(table, "graft with by_layer=True", "layer", "parts")
     ax = axes(ax, size=(5.6, 3.6))
-    gains = table.assign(gain=table["logprob_after"] - table["logprob_before"])
     ax.axhline(0, color="black", linestyle=":", linewidth=1)
-    for parts, rows in summarise(gains, "gain", ["parts", "layer"]).groupby("parts", sort=False):
+    for parts, rows in gain(table, ["parts", "layer"]).groupby("parts", sort=False):
         _band(ax, rows, str(parts), None)
     ax.locator_params(axis="x", integer=True)
     title = "Grafting one layer's weights at a time"

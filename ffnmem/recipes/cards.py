@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from ffnmem.engine.batches import Batch
-from ffnmem.engine.neurons import Neurons, as_pairs, pairs_by_fact
 from ffnmem.engine.reading import ordinary_text, read_site
 from ffnmem.engine.results import prompt_table
 from ffnmem.engine.variants import Change, Variant
@@ -18,8 +17,10 @@ from ffnmem.memories.triggers import tally_corpus, trigger_table
 from ffnmem.memories.values import project_values
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode
+from ffnmem.model.scope import isolated
 from ffnmem.reports.pages import template
 from ffnmem.splitting import splits
+from ffnmem.units import Neurons, as_neurons
 from ffnmem.validation import check_count
 
 MOST_CARDS = 200
@@ -69,6 +70,7 @@ class Cards:
 
 
 @splits(whole=True)
+@isolated
 def neuron_cards(
     model: Model, neurons: Neurons, fact: Fact | None = None, *, corpus: Corpus | None = None, top_k: int = 5
 ) -> Cards:
@@ -81,7 +83,8 @@ def neuron_cards(
     check_count("top_k", top_k)
     if fact is not None and not isinstance(fact, Fact):
         raise ValueError(f"fact must be one Fact, not a {type(fact).__name__}.")
-    pairs = as_pairs(model, neurons) if fact is None else pairs_by_fact(model, [fact], neurons)[fact.id]
+    units = as_neurons(model, neurons)
+    pairs = units.pairs if fact is None else units.of(fact)
     if not 0 < len(pairs) <= MOST_CARDS:
         raise ValueError(f"Cards are for 1 to {MOST_CARDS} neurons, not {len(pairs):,}.")
     table = pd.DataFrame(pairs, columns=_KEY).assign(sign=1.0)

@@ -17,6 +17,7 @@ from ffnmem.localise.verdict import Verdict
 from ffnmem.localise.verifying import verify
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import check_subject, first_prompt
+from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.recipes import parts
 from ffnmem.recipes.parts import Part
@@ -82,6 +83,7 @@ class Probe:
         return base64.b64encode(buffer.getvalue()).decode()
 
 
+@isolated
 def probe(model: Model, fact: Fact, *, corpus: Corpus | None = None, seed: int = 0) -> Probe:
     """Find a fact's neurons, test them, trace the fact, and show what the top neurons respond to.
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ffnmem.facts.fact import Fact
-from ffnmem.model.embeddings import word_embeddings
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode_fact
 from ffnmem.splitting import seed_for
@@ -42,7 +41,7 @@ def corruption(
 def _noisy(model: Model, samples: int, noise: float, seed: int, prompt: Prompt) -> list[Prompt]:
     """The unit of `noise` is the standard deviation of this subject's own embeddings."""
     subject = list(prompt.subject)
-    embeddings = word_embeddings(model, [prompt.ids[position] for position in subject])
+    embeddings = model.embeddings([prompt.ids[position] for position in subject])
     generator = np.random.default_rng(seed_for(seed, prompt.fact.id, prompt.text))
     draws = np.zeros((samples, len(prompt), embeddings.shape[1]), dtype=np.float32)
     draws[:, subject] = generator.standard_normal((samples, *embeddings.shape))

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
+from ffnmem.model.places import At
 from ffnmem.model.prompts import Prompt
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    """The row for `layer`, which restores a site over `layers` at the clean prompt's `positions`."""
+    """The row for `layer`, which restores a site over `layers` at the clean prompt's `restored` positions.
+
+    Those are the row's own `positions`, but for the positions that predict the answer, which go together.
+    """
 
     site: Site
     layer: int
     layers: range
     positions: tuple[int, ...]
     role: str
+    restored: tuple[int, ...]
 
 
 def roles(prompt: Prompt, *, masked: bool) -> list[str]:
@@ -33,17 +38,23 @@ def roles(prompt: Prompt, *, masked: bool) -> list[str]:
 
 
 def cells(
-    role_of: dict[int, str], sites: Sequence[Site], windows: Sequence[range], *, by_role: bool
+    model: Model, prompt: Prompt, at: At, sites: Sequence[Site], windows: Sequence[range], *, by_role: bool
 ) -> list[Cell]:
     """By site, layer and position. The residual stream has no window: it already sums the layers below."""
-    groups: dict[int | str, list[int]] = {}
-    for position, role in role_of.items():
-        groups.setdefault(role if by_role else position, []).append(position)
+    role_of, traced = roles(prompt, masked=model.masked), prompt.positions(at)
+    groups: dict[int | str, tuple[int, ...]] = {}
+    for position in traced:
+        key = role_of[position] if by_role else position
+        groups[key] = (*groups.get(key, ()), position)
+    # The whole answer returns only if every one of its tokens does.
+    answer = set(prompt.answer).intersection(traced)
+    together = answer if model.masked else {prompt.answer[0]}
+    restored = {p: p if together.isdisjoint(p) else tuple(sorted(answer.union(p))) for p in groups.values()}
     return [
-        Cell(site, layer, range(layer, layer + 1) if site == "residual" else window, tuple(p), role_of[p[0]])
+        Cell(site, layer, range(layer, layer + 1) if site == "residual" else window, p, role_of[p[0]], own)
         for site in sites
         for layer, window in enumerate(windows)
-        for p in groups.values()
+        for p, own in restored.items()
     ]
 
 

@@ -5,23 +5,28 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Int
 from numpy import ndarray
 
-from ffnmem.engine.neurons import Neurons, pairs_by_fact
 from ffnmem.engine.results import prompt_table
+from ffnmem.engine.sides import carried
 from ffnmem.engine.variants import Change, Variant
-from ffnmem.facts.fact import Facts
+from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import At, Prompt, encode
+from ffnmem.model.places import At, as_place
+from ffnmem.model.prompts import Prompt, encode
+from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
+from ffnmem.splitting import splits
 from ffnmem.tracing.corruption import Corrupt, Swap, corruption
-from ffnmem.tracing.pairs import Pair, effects, paired
+from ffnmem.tracing.pairs import Pair, effects, paired, separate_sides
+from ffnmem.units import Neurons, Pairs, as_neurons, for_facts
 from ffnmem.validation import check_count, check_result
 
 CANDIDATES_PER_RESULT = 3
 
 
+@splits()
+@isolated
 def trace_neurons(
     model: Model,
     facts: Facts,
@@ -41,10 +46,19 @@ def trace_neurons(
     """
     if top_k is not None:
         check_count("top_k", top_k)
+    facts, at = as_facts(facts), as_place(at)
     prompts = encode(model, facts)
-    corrupt = corruption(model, prompts, samples=samples, noise=noise, swap=swap, seed=seed)
+    sides = {prompt: separate_sides(prompt) for prompt in prompts}
+    corrupt = corruption(
+        model,
+        [side for own in sides.values() for side in own],
+        samples=samples,
+        noise=noise,
+        swap=swap,
+        seed=seed,
+    )
     positions = {prompt: prompt.positions(at) for prompt in prompts}
-    given = None if neurons is None else pairs_by_fact(model, (prompt.fact for prompt in prompts), neurons)
+    given = None if neurons is None else as_neurons(model, neurons)
     if given is None:
         every = model.n_layers * model.n_neurons
         check_result(len(prompts) * min(top_k or every, every))
@@ -52,31 +66,40 @@ def trace_neurons(
     tables = []
     with progress("Tracing neurons", len(prompts)) as advance:
         for prompt, own in positions.items():
-            units = given[prompt.fact.id] if given else _screen(model, prompt, own, corrupt, top_k)
-            table = _measure(model, prompt, own, corrupt, units)
+            places = {side: carried(prompt, side, own)[1] for side in sides[prompt]}
+            units = (
+                given.of(prompt.fact) if given else _screen(model, places, corrupt, top_k, prompt.contested)
+            )
+            found = [_measure(model, *one, corrupt, units) for one in places.items()]
+            columns = {**found[0][1], **effects(prompt, np.stack([logprobs for logprobs, _ in found]))}
+            table = prompt_table([prompt], len(units), layer=units[:, 0], neuron=units[:, 1], **columns)
             tables.append(table.sort_values("effect", ascending=False, kind="stable")[:top_k])
             advance(1)
-    return pd.concat(tables, ignore_index=True)
+    return for_facts(pd.concat(tables, ignore_index=True), facts)
 
 
 def _screen(
-    model: Model, prompt: Prompt, positions: Sequence[int], corrupt: Corrupt, top_k: int | None
-) -> Int[ndarray, "neuron 2"]:
-    """The neurons with the largest first-order effect on the probability."""
-    estimates, logprobs = [], []
-    for _, pairs in paired(model, [prompt], corrupt, ["neurons"], ["neurons"], gradient=True):
+    model: Model, places: dict[Prompt, list[int]], corrupt: Corrupt, top_k: int | None, contested: bool
+) -> Pairs:
+    """The neurons with the largest first-order effect on the probability, or on a `contested` margin."""
+    estimates, logprobs, signs = [], [], []
+    for _, pairs in paired(model, list(places), corrupt, ["neurons"], ["neurons"], gradient=True):
         for pair in pairs:
-            estimates.append(pair.first_order("neurons")[:, list(pair.sources(positions).values())].sum(1))
+            own = list(pair.sources(places[pair.clean.prompt]).values())
+            estimates.append(pair.first_order("neurons")[:, own].sum(1))
             logprobs.append(pair.corrupted.logprob)
+            signs.append(-1.0 if pair.clean.prompt is list(places)[-1] else 1 / max(len(places) - 1, 1))
     # Weights in proportion to each run's probability, which itself may underflow.
-    mean = torch.einsum("s,sln->ln", estimates[0].new_tensor(logprobs).softmax(0), torch.stack(estimates))
+    weights = estimates[0].new_tensor(signs) if contested else estimates[0].new_tensor(logprobs).softmax(0)
+    mean = torch.einsum("s,sln->ln", weights, torch.stack(estimates))
     best = mean.flatten().topk(min(CANDIDATES_PER_RESULT * (top_k or mean.numel()), mean.numel())).indices
     return torch.stack(torch.unravel_index(best, mean.shape), dim=1).cpu().numpy()
 
 
 def _measure(
-    model: Model, prompt: Prompt, positions: Sequence[int], corrupt: Corrupt, units: Int[ndarray, "neuron 2"]
-) -> pd.DataFrame:
+    model: Model, prompt: Prompt, positions: Sequence[int], corrupt: Corrupt, units: Pairs
+) -> tuple[ndarray, dict[str, ndarray]]:
+    """The log-probabilities that `effects` takes, and the columns of activations."""
     layer, neuron = torch.from_numpy(units).T
     rows, activations = [], []
     for batch, pairs in paired(model, [prompt], corrupt, ["neurons"], ["neurons"]):
@@ -88,8 +111,7 @@ def _measure(
             means = [run.values["neurons"][:, places].mean(1)[layer, neuron] for run, places in runs]
             activations.append(torch.stack(means).cpu().numpy())
     clean, corrupted = np.mean(activations, axis=0, dtype=float)
-    columns = {"activation": clean, "activation_corrupted": corrupted, **effects(np.stack(rows))}
-    return prompt_table([prompt], len(units), layer=units[:, 0], neuron=units[:, 1], **columns)
+    return np.stack(rows), {"activation": clean, "activation_corrupted": corrupted}
 
 
 def _restored(pair: Pair, positions: Sequence[int], units: Iterable[Sequence[int]]) -> Iterator[Variant]:

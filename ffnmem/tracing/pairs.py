@@ -1,7 +1,7 @@
 """The two runs that tracing compares: a prompt as it is, and with its subject corrupted."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ffnmem.engine.batches import Batch, batches
 from ffnmem.engine.reading import States, by_site, every_layer
+from ffnmem.engine.sides import totals
 from ffnmem.engine.variants import Variant
 from ffnmem.model.alignment import align
 from ffnmem.model.language_model import Model
@@ -73,16 +74,35 @@ def paired(
             yield batch, [Pair(clean, run, align(clean.prompt, run.prompt)) for clean, run in runs]
 
 
-def effects(logprobs: Float[ndarray, "sample column"]) -> dict[str, Float[ndarray, " state"]]:
-    """A table's columns, from rows that hold the clean, the corrupted and each restored log-probability."""
-    probs, count = np.exp(logprobs), logprobs.shape[1] - 2
-    return {
-        "prob": probs[:, 2:].mean(0),
-        "effect": (probs[:, 2:] - probs[:, 1:2]).mean(0),
-        "log_effect": (logprobs[:, 2:] - logprobs[:, 1:2]).mean(0),
+def effects(
+    prompt: Prompt, logprobs: Float[ndarray, "side sample column"]
+) -> dict[str, Float[ndarray, " state"]]:
+    """A table's columns, from rows that hold the clean, the corrupted and each restored log-probability.
+
+    With a rival answer, both effects are the rise of the margin.
+    """
+    logprob, margin = totals(prompt, logprobs)
+    probs, count = np.exp(logprob), logprob.shape[1] - 2
+    levels = (
+        {"effect": probs, "log_effect": logprob}
+        if margin is None
+        else {"effect": margin, "log_effect": margin}
+    )
+    columns = {"prob": probs[:, 2:].mean(0)} | {n: (x[:, 2:] - x[:, 1:2]).mean(0) for n, x in levels.items()}
+    columns |= {
         "prob_clean": np.full(count, probs[0, 0]),
         "prob_corrupted": np.full(count, probs[:, 1].mean()),
     }
+    if margin is not None:
+        columns |= {"margin": margin[:, 2:].mean(0), "margin_clean": np.full(count, margin[0, 0])}
+        columns["margin_corrupted"] = np.full(count, margin[:, 1].mean())
+    return columns
+
+
+def separate_sides(prompt: Prompt) -> list[Prompt]:
+    """Each answer is traced as a prompt of its own, since each has its own clean states to restore."""
+    plain = replace(prompt.fact, aliases=(), against=None, id=str(prompt.fact.id))
+    return [replace(prompt, fact=plain), *prompt.others] if prompt.others else [prompt]
 
 
 def _corrupted(

@@ -55,7 +55,7 @@ def estimated(pair: Pair, cells: Sequence[Cell]) -> Float[ndarray, " cell"]:
     terms = {site: pair.first_order(site).sum(-1).cpu().numpy() for site in pair.corrupted.gradients}
     gains = [
         terms[cell.site][
-            cell.layers.start : cell.layers.stop, list(pair.sources(cell.positions).values())
+            cell.layers.start : cell.layers.stop, list(pair.sources(cell.restored).values())
         ].sum()
         for cell in cells
     ]
@@ -85,9 +85,9 @@ def _variants(
 
     distinct: dict[tuple[Site, range, tuple[int, ...]], list[int]] = {}
     for column, cell in enumerate(cells):
-        unread = cell.layers.start == top and set(prompt.answer).isdisjoint(pair.sources(cell.positions))
-        if cell.positions[-1] >= untouched and not unread:
-            distinct.setdefault((cell.site, cell.layers, cell.positions), []).append(column)
+        unread = cell.layers.start == top and set(prompt.answer).isdisjoint(pair.sources(cell.restored))
+        if max(cell.restored, default=-1) >= untouched and not unread:
+            distinct.setdefault((cell.site, cell.layers, cell.restored), []).append(column)
     for (site, layers, positions), columns in distinct.items():
         changes = [restore(site, layer, positions) for layer in layers]
         if hold:

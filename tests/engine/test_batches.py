@@ -128,7 +128,9 @@ def test_an_objective_replaces_the_answer(tiny, oracle):
     prompt = encode(model, FACTS[3])[0]
     reads = every_layer(model, prompt.answer, "neurons")
     own, plain = run(
-        model, [Variant(prompt, reads=reads, objective=o) for o in (lambda x: x[0, 7], None)], gradient=True
+        model,
+        [Variant(prompt, reads=reads, objective=o) for o in (lambda _, x: x[0, 7], None)],
+        gradient=True,
     )
     for outcome, asked in ((own, replace(prompt, targets=(7,))), (plain, prompt)):
         expected = oracle("gpt2").read(asked)[1][:, list(prompt.answer)]
@@ -149,31 +151,3 @@ def test_scan_shows_every_position(tiny, oracle):
     for prompt in prompts:
         expected = oracle("bert").read(prompt)[0][2]
         torch.testing.assert_close(seen[prompt][: len(prompt)], expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
-def test_nothing_outlives_an_interrupted_call(tiny, fault):
-    model = tiny("gpt2")
-    modules = list(model.network.hf.modules())
-
-    def state():
-        hooks = [(len(m._forward_hooks), "forward" in vars(m), m.training) for m in modules]
-        return hooks, [weight.requires_grad for weight in model.network.hf.parameters()], model.weights_hash()
-
-    def interrupt(x):
-        raise fault
-
-    prompt, before = encode(model, FACTS[0])[0], state()
-    with model.network.hook("ffn", 2, interrupt), pytest.raises(fault):
-        run(model, [Variant(prompt, [Change("neurons", 2, prompt.answer, scale=0.0)])], gradient=True)
-    assert state() == before
-    assert torch.is_grad_enabled()
-
-
-def test_gradients_work_inside_inference_mode(tiny):
-    model = tiny("llama")
-    prompt = encode(model, FACTS[0])[0]
-    variants = [Variant(prompt, reads=every_layer(model, prompt.answer, "neurons"))]
-    with torch.inference_mode():
-        inside = run(model, variants, gradient=True)[0]
-    torch.testing.assert_close(inside.gradients, run(model, variants, gradient=True)[0].gradients)

@@ -3,10 +3,16 @@
 import pytest
 import torch
 
-from ffnmem.engine.decoding import continuations
+from ffnmem.engine import decoding
+from ffnmem.model.prompts import Passage
 from tests.tiny import ARCHITECTURES, CONTEXT, MASKED
 
 OPENINGS = [[5, 80, 300, 41, 9, 700], [77], [410, 12]]
+
+
+def continuations(model, openings, length, seed=None):
+    passages = [Passage(ids=tuple(ids), tokens=()) for ids in openings]
+    return decoding.continuations(model, passages, length, seed=seed)
 
 
 @pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name not in MASKED])

@@ -74,7 +74,7 @@ def test_leaders_break_ties_by_place_in_any_order_of_arrival(seed, top_k, blocks
 def test_equal_texts_tie_whatever_their_rounding(tiny, monkeypatch, architecture, tokens):
     model, generator = tiny(architecture), torch.Generator().manual_seed(0)
     monkeypatch.setattr(corpus_scan, "TOKENS", tokens)
-    with model.network.hook("up", 0, lambda x: x + 1e-6 * torch.randn(x.shape, generator=generator)):
+    with model.network.hooks([("up", 0, lambda x: x + 1e-6 * torch.randn(x.shape, generator=generator))]):
         table = ffnmem.find_triggers(model, None, ["The capital of France"] * 6, top_k=4)
     assert list(table["text"]) == [0, 1, 2, 3] * 3 * 48
 
@@ -82,7 +82,7 @@ def test_equal_texts_tie_whatever_their_rounding(tiny, monkeypatch, architecture
 def test_a_silent_neuron_is_dead_and_its_ties_go_to_the_earliest_tokens(tiny, monkeypatch):
     model = tiny("gpt2")
     monkeypatch.setattr(corpus_scan, "TOKENS", 60)
-    with model.network.hook("neurons", 1, lambda x: x * (torch.arange(x.shape[-1]) != 7)):
+    with model.network.hooks([("neurons", 1, lambda x: x * (torch.arange(x.shape[-1]) != 7))]):
         table = ffnmem.find_triggers(model, [(1, 7), (1, 8)], TEXTS, top_k=3)
     assert list(table["dead"]) == [True] * 3 + [False] * 3
     assert table[["text", "position"]][:3].to_numpy().tolist() == [[0, 1], [0, 2], [0, 3]]

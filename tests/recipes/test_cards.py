@@ -52,7 +52,7 @@ def test_text_stays_text_in_a_report(tiny, tmp_path, fact):
 
 def test_a_neuron_that_never_fires_has_no_triggers_to_show(tiny):
     model = tiny("gpt2")
-    with model.network.hook("up", 2, lambda x: x - 100):
+    with model.network.hooks([("up", 2, lambda x: x - 100)]):
         cards = ffnmem.neuron_cards(model, PAIRS[:1], corpus=CORPUS)
     assert "No token of the corpus fires it" in cards._repr_html_()
     assert 'class="card-trigger"' not in cards._repr_html_()

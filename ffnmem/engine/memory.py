@@ -1,0 +1,37 @@
+"""The memory budget: how much of each kind of work fits in `model.memory` at a time."""
+
+from ffnmem.model.language_model import Model
+
+# Enough rows for a CPU's matrix products to reach their peak, and few enough to stay in its cache.
+_CPU_TOKENS = 1024
+# On a CPU, larger blocks come fresh from the operating system each time, and faulting them in is slow.
+_CPU_LOGIT_BYTES = 30 * 2**20
+_FEWEST_LOGIT_ROWS = 96
+
+
+def room_for(model: Model, floats: int) -> int:
+    """How many things of this many fp32 numbers fit, and at least one."""
+    return max(1, model.memory // (4 * floats))
+
+
+def batch_tokens(model: Model) -> int:
+    """Tokens whose unchanged pass can be kept, with every neuron's value and gradient."""
+    return room_for(model, 2 * model.n_layers * (3 * model.d_model + 2 * model.n_neurons))
+
+
+def cached_tokens(model: Model) -> int:
+    """Tokens whose keys, values and block inputs fit in half the budget."""
+    return room_for(model, 2 * 3 * model.n_layers * model.d_model)
+
+
+def pass_tokens(model: Model, longest: int, gradient: bool) -> int:
+    """Tokens in one pass, which for a `gradient` holds every layer's working tensors at once."""
+    per_token = 4 * model.n_neurons + 12 * model.d_model + 3 * model.n_heads * longest
+    most = room_for(model, 2 * per_token * (model.n_layers if gradient else 1))
+    return min(most, _CPU_TOKENS) if model.device.type == "cpu" else most
+
+
+def logit_rows(model: Model) -> int:
+    """Positions that go through the vocabulary head together."""
+    budget = _CPU_LOGIT_BYTES if model.device.type == "cpu" else model.memory // 8
+    return max(_FEWEST_LOGIT_ROWS, budget // (4 * model.network.hf.config.vocab_size))

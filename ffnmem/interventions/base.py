@@ -1,0 +1,66 @@
+"""What all interventions have in common, and putting them in force."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, ClassVar, TypeVar
+
+from ffnmem.engine.variants import Steps
+from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import Passage
+from ffnmem.model.scope import current, isolated, scoped
+from ffnmem.validation import as_list
+
+P = TypeVar("P", bound=Passage)
+
+
+class Intervention:
+    """A change to how a model computes, as a frozen value.
+
+    It either takes `steps` in each forward pass, or it changes the model's modules within a `context`.
+    """
+
+    # Whether it is a `context`, and whether that only replaces weights, which a model's fingerprint covers.
+    changes_modules: ClassVar[bool] = False
+    only_weights: ClassVar[bool] = False
+
+    def steps(self, model: Model) -> Steps:
+        return lambda passage: ()
+
+    def context(self, model: Model) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def prepare(self, model: Model, passage: P) -> P:
+        """The input on which the intervention is measured, both before and after."""
+        return passage
+
+
+Changes = Intervention | Iterable[Intervention]
+
+
+def as_interventions(change: Changes) -> list[Intervention]:
+    for one in (listed := as_list(change)):
+        if not isinstance(one, Intervention):
+            raise ValueError(f"Expected a Scale, Patch, Block or Edit, or a list of them, not {one!r:.80}.")
+    return listed
+
+
+def prepared(model: Model, passages: Sequence[P], interventions: Iterable[Intervention]) -> list[P]:
+    for one in interventions:
+        passages = [one.prepare(model, passage) for passage in passages]
+    return list(passages)
+
+
+@contextmanager
+def applied(model: Model, change: Changes) -> Iterator[Model]:
+    """Inside the block, every verb that this thread calls sees the changed model.
+
+    The interventions of a list act in order, each on what the one before has left. The model's own weights
+    are never written to.
+    """
+    with ExitStack() as stack:
+        for one in as_interventions(change):
+            stack.enter_context(isolated(one.context)(model))
+            if not one.only_weights:
+                bound = (*current().in_force.get(model.bridge, ()), (one, isolated(one.steps)(model)))
+                stack.enter_context(scoped(in_force={model.bridge: bound}))
+        yield model

@@ -67,10 +67,9 @@ class Pass:
         for number, branch in enumerate(self.branches):
             variant = branch.variant
             self.taps.add(number, (*variant.changes, *variant.cuts), variant.reads)
-            if model.in_force:  # What they do before the branch's start is in the trunk already.
-                self.taps.add(
-                    number, within(in_force(model, variant.prompt), branch.start, len(variant.prompt))
-                )
+            if model.in_force:  # What they do below and before the branch is in the trunk already.
+                steps = (step for step in in_force(model, variant.prompt) if step.layer >= branch.layer)
+                self.taps.add(number, within(steps, branch.start, len(variant.prompt)))
         self._answers = (
             np.repeat(np.arange(len(self.variants)), [len(v.prompt.answer) for v in self.variants]),
             np.array([position for v in self.variants for position in v.prompt.answer], dtype=int),

@@ -57,10 +57,10 @@ def applied(model: Model, change: Changes) -> Iterator[Model]:
     The interventions of a list act in order, each on what the one before has left. The model's own weights
     are never written to.
     """
+    interventions = as_interventions(change)
     with ExitStack() as stack:
-        for one in as_interventions(change):
+        for one in interventions:
             stack.enter_context(isolated(one.context)(model))
-            if not one.only_weights:
-                bound = (*current().in_force.get(model.bridge, ()), (one, isolated(one.steps)(model)))
-                stack.enter_context(scoped(in_force={model.bridge: bound}))
-        yield model
+        bound = [(one, isolated(one.steps)(model)) for one in interventions if not one.only_weights]
+        with scoped(in_force={model.bridge: (*current().in_force.get(model.bridge, ()), *bound)}):
+            yield model

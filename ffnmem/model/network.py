@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from ffnmem.model.kernels import fast_forwards, is_projection
-from ffnmem.model.scope import HOOK_KEY, Hook, ScopedWeights, current, hooking, overriding
+from ffnmem.model.scope import Hook, ScopedWeights, current, hooking, overriding
 
 Site = Literal[
     "input", "channels", "attention", "middle", "ffn_input", "up", "gate", "neurons", "ffn", "residual"
@@ -66,9 +66,10 @@ class Network:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Use the fast kernels, with no gradients and no dropout."""
-        with torch.no_grad(), ExitStack() as stack:
+        with ExitStack() as stack:
             if self._fast[0][0] not in current().forwards:
                 stack.enter_context(overriding(self._fast))
+                stack.enter_context(torch.no_grad())
                 for module in filter(attrgetter("training"), self._modules):
                     stack.callback(setattr, module, "training", True)
                     module.training = False
@@ -81,14 +82,13 @@ class Network:
     @property
     def hooked(self) -> bool:
         """Whether the user has hooks of their own on the model. Its libraries have a few as well."""
-        return any(
-            isinstance(module, HookPoint)
-            or not str(getattr(hook, "__module__", "")).startswith("transformer")
-            for module in nn.Module.modules(self.hf)
-            for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-            for key, hook in hooks.items()
-            if key != HOOK_KEY
-        )
+        hooks: list[Any] = []
+        for module in nn.Module.modules(self.hf):
+            hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+            if isinstance(module, HookPoint):
+                hooks += [handle.user_hook for handle in (*module.fwd_hooks, *module.bwd_hooks)]
+        libraries = ("transformers.", "transformer_lens.", "accelerate.", "ffnmem.")
+        return not all(str(getattr(hook, "__module__", "")).startswith(libraries) for hook in hooks)
 
     def projection(self, layer: int, name: str) -> Any:
         """The model's own module for `mlp.in`, `mlp.gate`, `mlp.out` or `attn.o`."""

@@ -26,7 +26,7 @@ At = Role | Span | int | Iterable[int]
 def as_place(at: At) -> Role | Span | tuple[int, ...]:
     """The checked and hashable form of `at`."""
     if isinstance(at, str):
-        check_choice("place", at, get_args(Role))
+        check_choice("at", at, get_args(Role))
     if isinstance(at, str | Span):
         return at
     for position in (positions := as_list(at)) or [None]:

@@ -22,7 +22,7 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 
 # The key of this module's entry among a torch module's forward hooks. Torch's own keys count up from 0.
-HOOK_KEY = -1
+_HOOK_KEY = -1
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def hooking(hooks: Iterable[tuple[nn.Module, Hook]]) -> Any:
     """A context in which each module's output passes through its hook, after any hooks that it has."""
     outer, added = current().hooks, {}  # type: ignore[var-annotated]
     for module, hook in hooks:
-        module._forward_hooks[HOOK_KEY] = _run_hooks
-        module._forward_hooks.move_to_end(HOOK_KEY)  # type: ignore[attr-defined]
+        module._forward_hooks[_HOOK_KEY] = _run_hooks
+        module._forward_hooks.move_to_end(_HOOK_KEY)  # type: ignore[attr-defined]
         added[module] = (*added.get(module, outer.get(module, ())), hook)
     return scoped(hooks=added)
 

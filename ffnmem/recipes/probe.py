@@ -12,7 +12,7 @@ import pandas as pd
 
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact
-from ffnmem.interventions.score import score
+from ffnmem.interventions.measuring import score
 from ffnmem.localise.verdict import Verdict
 from ffnmem.localise.verifying import verify
 from ffnmem.model.language_model import Model

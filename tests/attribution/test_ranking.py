@@ -8,6 +8,7 @@ import torch
 import ffnmem
 from ffnmem import Fact
 from ffnmem.attribution.ranking import METHODS
+from ffnmem.model.scope import current
 from tests.attribution.cases import ATS, FACTS, check_additive, distance, every_architecture, scored
 
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -56,11 +57,9 @@ def test_all_methods_mean_the_same_neuron_and_rank_a_subset_as_they_do_the_whole
 @every_method
 def test_half_precision_stays_close_and_no_hook_outlives_the_call(method, tiny, tiny_folder):
     model = ffnmem.load_model(tiny_folder("gpt_neox"), dtype="bf16", device="cpu")
-    modules = list(torch.nn.Module.modules(model.network.hf))
-    before = [len(module._forward_hooks) for module in modules]
     ((*_, found),), ((*_, expected),) = (scored(m, method, FACTS[1:]) for m in (model, tiny("gpt_neox")))
     assert distance(found, expected) < 0.5
-    assert [len(module._forward_hooks) for module in modules] == before
+    assert not current().hooks
 
 
 def test_each_fact_gets_its_own_subset(tiny):

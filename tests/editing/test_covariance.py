@@ -66,7 +66,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tiny, calls, tmp_path, mo
 
 
 def test_a_causal_model_samples_both_languages_once(tiny, calls):
-    texts = [[text.text for text in Ordinary(tiny("gpt2"), None).excerpts] for _ in range(2)]
+    texts = [[text.sentence for text in Ordinary(tiny("gpt2"), None).excerpts] for _ in range(2)]
     assert texts[0] == texts[1]
     assert {is_chinese(text[:2]) for text in texts[0]} == {False, True}
     assert calls == ["continuations"]

@@ -45,7 +45,7 @@ def test_a_word_is_taken_whole_and_at_its_last_mention(tiny):
         ("[[a]] [[b]]", {}, "marks 2"),
         ("a [[𠮷]]", {}, "vocabulary"),
         ("[[a]]" + " a" * 200, {}, "past the limit"),
-        ("[[a]]", {"layer": 3}, "out of range"),
+        ("[[a]]", {"layer": 3}, "from 0 to 2"),
     ],
 )
 def test_mistakes_are_named(tiny, text, options, message):

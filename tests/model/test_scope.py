@@ -22,7 +22,7 @@ TEXTS = list(ffnmem.read_corpus(None))[:4]
 
 
 def interrupt_often(model, verbs, times, seed=0):
-    """Raise Ctrl-C's exception at random moments. Returns how many changed a score, and how many were lost."""
+    """Raise Ctrl-C's exception at random moments. Returns how many changed a score, or were lost."""
     expected, rng, raised = ffnmem.score(model, FACT), random.Random(seed), []
     seconds = []
     for verb in verbs * 2:

@@ -22,10 +22,12 @@ def plain_trace(oracle, clean, corrupted, places, table, window, hold=None):
     held = oracle.read(corrupted, hold, noise)[0] if hold else None
     logprobs = []
     for row in table.itertuples():
-        width, place = 1 if row.site == "residual" else window, places[row.position]
+        width = 1 if row.site == "residual" else window
         layers = [n for n in range(depth) if -(width // 2) <= n - row.layer < (width + 1) // 2]
+        together = row.position in (clean.answer if oracle.masked else clean.answer[:1])
+        own = [(places[position], position) for position in (clean.answer if together else [row.position])]
         # As in the authors' code, every layer is held. A restored state then overrides a held one.
-        hooks = [(hold, n, partial(put, place, held[n, place])) for n in range(depth) if hold]
-        hooks += [(row.site, n, partial(put, place, states[row.site][n, row.position])) for n in layers]
+        hooks = [(hold, n, partial(put, p, held[n, p])) for n in range(depth) if hold for p, _ in own]
+        hooks += [(row.site, n, partial(put, p, states[row.site][n, q])) for n in layers for p, q in own]
         logprobs.append(oracle.of(corrupted, noise + hooks).item())
     return np.array(logprobs)

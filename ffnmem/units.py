@@ -119,3 +119,8 @@ def for_facts(table: pd.DataFrame, facts: "Iterable[Fact]") -> pd.DataFrame:
 
 def _distinct(pairs: Pairs) -> Pairs:
     return pairs[np.sort(np.unique((pairs[:, 0] << 32) + pairs[:, 1], return_index=True)[1])]
+
+
+def unit_columns(model: "Model", kind: Kind, pairs: Pairs) -> dict[str, ndarray]:
+    """The columns that name the units in a user's table."""
+    return {"layer": pairs[:, 0], kind: pairs[:, 1]}

@@ -1,7 +1,9 @@
 """The `ffnmem` command. It imports the rest only once it has work to do."""
 
+import io
 import re
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +19,8 @@ Device = Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="a 
 Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16.", show_default="fp32")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
 Seed = Annotated[int, Option(help="Seed of every random choice.")]
+Encoding = Annotated[str | None, Option(help="The file's encoding, such as gbk.", show_default="detected")]
+Columns = Annotated[list[str] | None, Option(help="The table's own headings, such as prompt=Q,answer=Ans.")]
 MODEL_HELP = "A Hugging Face name or a folder."
 
 app = typer.Typer(
@@ -36,6 +40,8 @@ def probe(
     model: Annotated[str | None, Option(help=MODEL_HELP, show_default="by the prompt's language")] = None,
     out: Annotated[Path | None, Option(help="Folder for the report.", show_default="out/PROMPT")] = None,
     corpus: Annotated[Path | None, Option(help="Text in which to find what fires the neurons.")] = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
     device: Device = None,
     dtype: Dtype = None,
     seed: Seed = 0,
@@ -44,7 +50,10 @@ def probe(
     """Find one fact's neurons, switch them off, and say whether they store it."""
     # What can be refused without a model is refused before one is loaded.
     ffnmem.Fact(prompt, "?" if answer is None else answer, subject=subject)
-    texts = None if corpus is None else ffnmem.read_corpus(corpus)
+    texts = None
+    if corpus is not None:
+        texts = ffnmem.read_corpus(corpus, columns=_headings(columns), encoding=encoding)
+        texts = chain([next(texts)], texts)
     folder = out or Path("out", re.sub(r"\W+", "-", prompt)[:40].strip("-") or "probe")
     if out is not None:
         ffnmem.Run(out)
@@ -76,6 +85,8 @@ def study(
     language: Annotated[str | None, Option(help="Only this language, such as zh or en.")] = None,
     workers: Annotated[int | None, Option(help="Compute on this many local processes.")] = None,
     scheduler: Annotated[str | None, Option(help="Compute on the Dask cluster at this address.")] = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
     device: Device = None,
     dtype: Dtype = None,
     seed: Seed = 0,
@@ -83,7 +94,15 @@ def study(
 ) -> None:
     """Find which facts a model knows, test their neurons against controls, and write a report."""
     names = [name.strip() for listed in relations or () for name in re.split("[,，]", listed)]
-    chosen = ffnmem.load_facts(facts, relations=names or None, language=language, limit=limit, seed=seed)
+    chosen = ffnmem.load_facts(
+        facts,
+        relations=names or None,
+        language=language,
+        limit=limit,
+        seed=seed,
+        columns=_headings(columns),
+        encoding=encoding,
+    )
     with ffnmem.Run(out, workers=workers, scheduler=scheduler) as run:
         loaded = ffnmem.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
         print(*ffnmem.study(loaded, chosen, run, seed=seed), sep="\n", end="\n\n")
@@ -96,7 +115,21 @@ def report(folder: Annotated[Path, Argument(help="A folder that probe, study or 
     print(f"Report: {ffnmem.report(folder)}")
 
 
+def _headings(options: list[str] | None) -> dict[str, str]:
+    """A comma starts a new pair only before a name and "=", so that a heading may hold one."""
+    pairs = [
+        pair.partition("=") for listed in options or () for pair in re.split(r"[,，](?=\s*\w+\s*=)", listed)
+    ]
+    if not all(heading for _, _, heading in pairs):
+        raise ValueError("--columns takes pairs such as prompt=Q,answer=Ans.")
+    return {column.strip(): heading for column, _, heading in pairs}
+
+
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # Windows gives redirected output a code page such as cp1252, which has no Chinese and no arrows.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         app()
     except (ValueError, OSError) as error:

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -80,6 +81,7 @@ def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp
         (["probe", "a", "--model", "./nowhere"], "no folder"),
         (["probe", "a", "--corpus", "nothing.txt"], "nothing.txt"),
         (["study", "nothing.csv", "--model", "m", "--out", "o"], "nothing.csv"),
+        (["study", "bundled", "--model", "m", "--out", "o", "--columns", "Ans"], "takes pairs"),
         (["report", "."], "not a run folder"),
     ],
 )
@@ -87,6 +89,27 @@ def test_a_mistake_is_one_line(command, arguments, cause):
     message = command(*arguments)[0]
     assert cause in message
     assert "\n" not in message
+
+
+def test_columns_and_encoding_reach_the_readers(command, monkeypatch, tmp_path):
+    (tmp_path / "f.csv").write_text('"Q, long",Ans\nWater is,水', "gbk")
+    given = []
+    monkeypatch.setattr(ffnmem, "load_model", lambda *_, **__: None)
+    monkeypatch.setattr(ffnmem, "study", lambda model, facts, run, seed: given.extend(facts) or [])
+    options = ["--model", "m", "--encoding", "gbk", "--columns"]
+    assert command("study", "f.csv", "--out", "o", *options, "prompt=Q, long,answer=Ans")[0] == 0
+    assert given == [Fact("Water is", "水")]
+    assert "Body" in command("probe", "a", "--corpus", "f.csv", *options, "text=Body")[0]
+
+
+def test_output_redirected_in_cp1252_keeps_its_chinese(command, monkeypatch):
+    monkeypatch.setattr(ffnmem, "report", lambda folder: "巴黎 → report.html")
+    with monkeypatch.context() as redirected:
+        redirected.setattr(
+            sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+        )
+        assert command("report", ".")[0] == 0
+    assert "巴黎 →" in stream.buffer.getvalue().decode()
 
 
 def test_help_loads_neither_torch_nor_pandas():

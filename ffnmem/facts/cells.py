@@ -8,43 +8,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-_OTHER_NAMES = {
-    "prompt": "prompts question 提示 提示词 提示语 问题 题目 模板",
-    "answer": "答案 回答 原答案 旧答案 正确答案",
-    "subject": "subjects 主语 主体 实体",
-    "relation": "relations 关系",
-    "paraphrases": "paraphrase 改写 改述 复述 同义句",
-    "language": "lang 语言 语种",
-    "id": "fact_id 编号 标识",
-    "new_answer": "新答案 新回答",
-    "neighbors": "neighbor neighbours neighbour 邻居 邻近提示",
-    "text": "content sentence paragraph context 文本 正文 内容 句子 段落",
-}
-_STANDARD = {
-    name.replace("_", ""): standard
-    for standard, others in _OTHER_NAMES.items()
-    for name in [standard, *others.split()]
-}
-# These are common headings in their own right, so they count only where the column proper is absent.
-_STAND_INS = {"question", "content", "sentence", "paragraph", "context"}
-_LISTS = ("paraphrases", "neighbors")
+from ffnmem.facts.columns import STAND_INS, Header, column_name
+
+MAX_BYTES = 500_000_000
+# Python widens these types of NumPy, pandas, Arrow and `datasets`, which turns 3.14 into 3.140000104904175.
+_NARROW = {"float32": np.float32, "float": np.float32, "float16": np.float16, "halffloat": np.float16}
 _UNSEEN = str.maketrans("\xa0", " ", "\xad\u200b\u200e\u200f\u2060\ufeff")
-
-
-@lru_cache(maxsize=1024)
-def column_name(heading: str) -> str:
-    """A heading's standard name, whatever its case and spacing. "Paraphrase 2" is one of `paraphrases`."""
-    plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading).lower())
-    if (numbered := _STANDARD.get(plain.rstrip("0123456789"))) in _LISTS:
-        return str(numbered)
-    return _STANDARD.get(plain, heading.strip())
 
 
 @dataclass(frozen=True)
@@ -64,6 +39,14 @@ class Row:
             raise ValueError(f"{place}: expected a text or a row with named columns, not {record!r:.60}.")
         return cls(place, [(str(heading), value) for heading, value in record.items()])
 
+    def typed(self, types: Mapping[str, Any]) -> "Row":
+        """The row with its values as their columns' types mean them."""
+        return Row(self.place, [(name, _typed(value, types.get(name))) for name, value in self.cells])
+
+    def under(self, header: Header) -> "Row":
+        """The row with the columns that the user chose."""
+        return Row(self.place, [(new, value) for old, value in self.cells for new in header.read_as(old)])
+
     @property
     def columns(self) -> set[str]:
         return {column_name(heading) for heading, _ in self.cells}
@@ -74,7 +57,7 @@ class Row:
 
     def text(self, column: str) -> str | None:
         """The column's text, or None where it is blank or absent."""
-        values = {as_text(value, column) for value in self._values(column)}
+        values = {as_text(value, column) for value in self.values(column)}
         if len(values) > 1:
             headings = [heading for heading, _ in self.cells if column_name(heading) == column]
             raise ValueError(f"the columns {headings} all mean {column}, and they differ. Keep one.")
@@ -83,12 +66,12 @@ class Row:
     def items(self, column: str) -> list[Any]:
         """The entries of a column that holds lists, and of its numbered copies."""
         return [
-            item for value in self._values(column) for item in _as_list(value, column) if not is_blank(item)
+            item for value in self.values(column) for item in entries_of(value, column) if not is_blank(item)
         ]
 
-    def _values(self, column: str) -> list[Any]:
+    def values(self, column: str) -> list[Any]:
         cells = [(heading, value) for heading, value in self.cells if column_name(heading) == column]
-        proper = [(heading, value) for heading, value in cells if heading.strip().lower() not in _STAND_INS]
+        proper = [(heading, value) for heading, value in cells if heading.strip().lower() not in STAND_INS]
         return [value for _, value in proper or cells if not is_blank(value)]
 
 
@@ -103,6 +86,28 @@ def located(place: str) -> Iterator[None]:
         raise ValueError(f"{place}: a field isn't laid out as in the published format ({error}).") from error
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
+
+
+@contextmanager
+def readable(name: object, kind: str) -> Iterator[None]:
+    """Make one line of a library's failure to read a source. Its errors share no base class."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{name} is not a readable {kind}: {error}".partition("\n")[0]) from error
+
+
+def check_size(name: object, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{name} holds {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:,.0f} MB.")
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if hasattr(kind, "int2str"):  # `datasets` stores a class label as a number, and none as -1.
+        return dict(enumerate(kind.names)).get(value)
+    if isinstance(value, float):
+        return _NARROW.get(str(getattr(kind, "dtype", kind)).lower().removesuffix("[pyarrow]"), float)(value)
+    return value
 
 
 def is_blank(value: object) -> bool:
@@ -127,15 +132,13 @@ def as_text(value: object, column: str) -> str:
     raise ValueError(f"the {column} is {value!s:.60}, which is not text. Store it as text.")
 
 
-def _as_list(value: object, column: str) -> list[Any]:
+def entries_of(value: object, column: str) -> list[Any]:
     if isinstance(value, list | tuple | np.ndarray):
         return list(value)
     text = as_text(value, column)
     if not re.fullmatch(r"""[\[(]\s*(?:["'{].*)?[\])]""", text, re.DOTALL):
-        if "|" in text:
-            raise ValueError(
-                f'"|" may or may not separate the {column}. Put one on each line, or write ["a", "b"].'
-            )
+        if mark := re.search("[|,;，；、]" if column.endswith("aliases") else "[|]", text):
+            raise ValueError(f'"{mark[0]}" may or may not separate the {column}. Write them as ["a", "b"].')
         return text.split("\n")
     # Python would join the texts of a printed NumPy array, which has no commas, into one.
     if re.search(r"""['"]\s+['"]""", text):
@@ -144,6 +147,6 @@ def _as_list(value: object, column: str) -> list[Any]:
         return json.loads(text)
     except ValueError:
         try:
-            return _as_list(ast.literal_eval(text), column)
+            return entries_of(ast.literal_eval(text), column)
         except (ValueError, SyntaxError) as error:
             raise ValueError(f'the list of {column} is broken. Write it as ["a", "b"].') from error

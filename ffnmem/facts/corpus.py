@@ -1,5 +1,6 @@
 """The one reader of ordinary text."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -7,10 +8,19 @@ from typing import Any
 
 from ffnmem.facts.bundled import DATA, bundled_languages
 from ffnmem.facts.cells import Row, as_text, located
-from ffnmem.facts.files import READERS, read_lines, read_rows
+from ffnmem.facts.columns import Header
+from ffnmem.facts.files import TABLES, read_rows
 from ffnmem.facts.frames import frame_rows
+from ffnmem.facts.text_files import TextFile, suffix
 
 Corpus = str | PathLike[str] | Iterable[str] | Iterable[Mapping[str, Any]]
+
+# A tokenizer needs some hundred bytes for each character of the text that it is given.
+LONGEST = 100_000
+# All that is left, or up to the last space or Chinese stop within reach, or else as much as fits.
+_PIECE = re.compile(
+    rf".{{1,{LONGEST}}}\Z|.{{{LONGEST // 2},{LONGEST}}}(?<=[\s。！？])|.{{{LONGEST}}}", re.DOTALL
+)
 
 
 def bundled_corpus(language: str | None = None) -> list[str]:
@@ -21,16 +31,20 @@ def bundled_corpus(language: str | None = None) -> list[str]:
     return [paragraph for aligned in zip(*pages, strict=True) for paragraph in aligned]
 
 
-def read_corpus(corpus: Corpus | None) -> Iterator[str]:
+def read_corpus(
+    corpus: Corpus | None, *, columns: Mapping[str, str] | None = None, encoding: str | None = None
+) -> Iterator[str]:
     """Stream a corpus's texts, without the blank ones and without the spaces around each.
 
     `corpus` is an iterable of texts, a text file (a line is a text), or a table with a `text` column: a
-    file, a DataFrame or a `datasets` dataset, streaming or not. None gives the bundled corpus.
+    file, a DataFrame or a `datasets` dataset, streaming or not. None gives the bundled corpus. A text of more
+    than 100,000 characters comes in pieces. `columns` and `encoding` are as in `load_facts`.
     """
+    header = Header([{"text"}], columns)
     if corpus is None:
         return iter(bundled_corpus())
     if not isinstance(corpus, str | PathLike):
-        return _not_blank(_texts(frame_rows(corpus, "The corpus")), "The corpus")
+        return _not_blank(_texts(frame_rows(corpus, "The corpus"), header), "The corpus")
     path = Path(corpus).expanduser()
     try:
         found = path.is_file()
@@ -38,21 +52,32 @@ def read_corpus(corpus: Corpus | None) -> Iterator[str]:
         found = False
     if not found:
         raise ValueError(f"The corpus {str(corpus)!r:.200} names no file. To pass texts, put them in a list.")
-    if path.suffix.lower() in READERS.keys() - {".txt"}:
-        return _not_blank(_texts(read_rows(path, ["text"])), str(path))
-    return _not_blank(read_lines(path), str(path))
+    if suffix(path) in TABLES or columns:
+        return _not_blank(_texts(read_rows(path, header, encoding), header), str(path))
+    return _not_blank(_lines(TextFile(path, encoding)), str(path))
 
 
-def _texts(rows: Iterable[Row]) -> Iterator[str]:
-    for row in rows:
+def _lines(file: TextFile) -> Iterator[str]:
+    """A file's lines, of which no more than two pieces are held at a time."""
+    rest = ""
+    for part in file.lines(LONGEST):
+        pieces = _PIECE.findall(rest + part)
+        rest = pieces.pop() if pieces and not part.endswith("\n") else ""
+        yield from pieces
+    yield rest
+
+
+def _texts(rows: Iterable[Row], header: Header) -> Iterator[str]:
+    for given in rows:
+        row = given.under(header)
         with located(row.place):
-            if "text" in row.columns or row.empty:
+            if "text" in row.columns or given.empty:
                 texts = [row.text("text") or ""]
             elif "paragraphs" in row.columns:  # SQuAD's layout, which CMRC 2018 shares.
                 texts = [paragraph["context"] for paragraph in row.items("paragraphs")]
             else:
-                raise ValueError(f"there is no text column among {sorted(row.columns)}. Name one text.")
-        yield from texts
+                raise ValueError(header.missing(dict(given.cells)))
+        yield from (piece for text in texts for piece in _PIECE.findall(text))
 
 
 def _not_blank(texts: Iterable[str], name: str) -> Iterator[str]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from ffnmem.facts.cells import Row
-from ffnmem.facts.files import READERS, first_line
+from ffnmem.facts.cells import Row, readable
+from ffnmem.facts.files import PROSE, TABLES
+from ffnmem.facts.text_files import suffix
 from ffnmem.validation import check_choice
 
 
@@ -19,35 +20,31 @@ def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[R
     if isinstance(table, pd.DataFrame):
         frame = table.reset_index(allow_duplicates=True) if any(table.index.names) else table
         headings = [str(heading) for heading in frame.columns]
+        types = dict(zip(headings, frame.dtypes, strict=True))
         return (
-            Row(f"{name}, row {number}", list(zip(headings, values, strict=True)))
+            Row(f"{name}, row {number}", list(zip(headings, values, strict=True))).typed(types)
             for number, values in enumerate(frame.itertuples(index=False, name=None))
         )
     if not isinstance(table, Iterable) or isinstance(table, bytes):
         raise ValueError(f"{name} must be a path, a DataFrame, a dataset or a list, not {table!r:.60}.")
     features = getattr(table, "features", None)
-    columns = features.items() if isinstance(features, Mapping) else ()
-    labels = {column: feature for column, feature in columns if hasattr(feature, "int2str")}
-    return (Row.of(f"{name}, row {number}", _named(record, labels)) for number, record in enumerate(table))
+    types = features if isinstance(features, Mapping) else {}
+    return (Row.of(f"{name}, row {number}", record).typed(types) for number, record in enumerate(table))
 
 
 def is_hub_id(source: object) -> bool:
     """Whether the source reads `owner/name` and is unlikely to be a mistyped path."""
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
         return False
-    return not Path(source).parent.exists() and Path(source).suffix.lower() not in READERS
+    return not Path(source).parent.exists() and suffix(Path(source)) not in TABLES + PROSE
 
 
 def hub_dataset(name: str) -> Any:
     """A hub data set's splits, streamed."""
     import datasets
 
-    try:
+    with readable(repr(name), "file, nor a data set to be had from the hub"):
         return datasets.load_dataset(name, streaming=True)
-    except Exception as error:  # Its errors share no base class.
-        raise ValueError(
-            f"{name!r} is neither a file nor a data set to be had from the hub: {first_line(error)}"
-        ) from error
 
 
 def _one_split(splits: Mapping[str, Any], name: str, split: str | None) -> Any:
@@ -58,12 +55,3 @@ def _one_split(splits: Mapping[str, Any], name: str, split: str | None) -> Any:
     split = next(iter(splits)) if split is None else split
     check_choice("split", split, splits)
     return splits[split]
-
-
-def _named(record: Any, labels: dict[str, Any]) -> Any:
-    """The record with the names of its class labels, which `datasets` stores as numbers (-1 for none)."""
-    if not labels:
-        return record
-    return record | {
-        column: dict(enumerate(label.names)).get(record[column]) for column, label in labels.items()
-    }

@@ -1,44 +1,82 @@
 """A rewrite: a fact and the answer that an edit should give it."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 from ffnmem.facts.fact import Fact
+from ffnmem.validation import as_list
 
 
 @dataclass(frozen=True, init=False)
 class Rewrite:
     """A fact, its new answer, and the neighbouring facts that must keep their answers.
 
-    A neighbour given as a plain prompt takes the fact's old answer, as in CounterFact.
+    A neighbour given as a plain prompt takes the fact's old answer, as in CounterFact. `new_aliases` are
+    other ways to write the new answer. `portability` holds the facts that should follow from the edit, such
+    as multi-hop and reversed questions; if the rewrite belongs to a `case`, they follow only from all of that
+    case's rewrites together. An `insertion` has no old answer, so its `fact` already has the new one.
     """
 
     fact: Fact
     new_answer: str
     _: KW_ONLY
     neighbors: tuple[Fact, ...]
+    new_aliases: tuple[str, ...]
+    portability: tuple[Fact, ...]
+    case: str | None
+    insertion: bool
 
     def __init__(
-        self, fact: Fact, new_answer: str, *, neighbors: Sequence[Fact | str] | Fact | None = ()
+        self,
+        fact: Fact,
+        new_answer: str,
+        *,
+        neighbors: Sequence[Fact | str] | Fact | None = (),
+        new_aliases: Sequence[str] | None = (),
+        portability: Sequence[Fact] | Fact | None = (),
+        case: str | None = None,
+        insertion: bool = False,
     ) -> None:
         if not isinstance(fact, Fact):
             raise ValueError(f"A rewrite starts from a Fact(prompt, answer), not from {fact!r:.80}.")
         if not isinstance(new_answer, str) or not new_answer.strip():
             raise ValueError(f"The new answer to {fact.prompts[0]!r} must be some text, not {new_answer!r}.")
-        if new_answer.strip() == fact.answer:
-            raise ValueError(f"The new answer to {fact.prompts[0]!r} is the old one, {fact.answer!r}.")
-        given = [neighbors] if isinstance(neighbors, Fact | str) else () if neighbors is None else neighbors
-        facts = (
-            neighbor
-            if isinstance(neighbor, Fact)
-            else Fact(neighbor, fact.answer, relation=fact.relation, language=fact.language)
-            for neighbor in given
+        new = Fact(fact.prompts[0], new_answer, subject=fact.subject, aliases=_listed(new_aliases))
+        if (new.answer == fact.answer) != insertion:
+            problem = "must be the fact's in an insertion" if insertion else "is the old one"
+            raise ValueError(f"The new answer to {fact.prompts[0]!r} {problem}, {fact.answer!r}.")
+        if insertion:
+            new = fact = replace(fact, aliases=[*fact.aliases, *new.aliases])
+        else:  # No text may count for both answers.
+            new = replace(new, aliases=[alias for alias in new.aliases if alias != fact.answer])
+            if both := {new.answer, *new.aliases} & set(fact.aliases):
+                fact = replace(fact, aliases=[alias for alias in fact.aliases if alias not in both])
+        kept, following = _listed(neighbors), _listed(portability)
+        for test in following + (kept if insertion else []):
+            if not isinstance(test, Fact):
+                raise ValueError(f"{test!r:.80} has no answer to take. Give it as Fact(prompt, answer).")
+        shared: dict[str, Any] = {
+            "aliases": fact.aliases,
+            "relation": fact.relation,
+            "language": fact.language,
+        }
+        kept = [test if isinstance(test, Fact) else Fact(test, fact.answer, **shared) for test in kept]
+        vars(self).update(
+            fact=fact,
+            new_answer=new.answer,
+            neighbors=tuple(dict.fromkeys(kept)),
+            new_aliases=new.aliases,
+            portability=tuple(dict.fromkeys(following)),
+            case=case,
+            insertion=insertion,
         )
-        object.__setattr__(self, "fact", fact)
-        object.__setattr__(self, "new_answer", new_answer.strip())
-        object.__setattr__(self, "neighbors", tuple(dict.fromkeys(facts)))
 
     @property
     def new_fact(self) -> Fact:
         """The fact as it should read after the edit."""
-        return self.fact.with_answer(self.new_answer)
+        return replace(self.fact.with_answer(self.new_answer), aliases=self.new_aliases)
+
+
+def _listed(given: object) -> list[Any]:
+    return [] if given is None else as_list(given)

@@ -1,61 +1,76 @@
-"""An Excel workbook's cells, as Excel shows them."""
+"""A workbook's cells, as a spreadsheet program shows them."""
 
 import re
+import zipfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import openpyxl
-from openpyxl.utils import range_boundaries
+from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from ffnmem.facts.cells import is_blank
+from ffnmem.facts.cells import check_size, is_blank, readable
+from ffnmem.facts.grids import Grid
 
-_MERGED = re.compile(rb"""mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 # `_x` leaves a space as wide as x. Chinese Excel's number formats end in one.
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?")
 
 
-def sheet_rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
-    """Every row of the visible sheets, with its sheet's name."""
-    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-        for sheet in book.worksheets:
-            if sheet.sheet_state == "visible":
-                yield from ((sheet.title, cells) for cells in _rows(sheet))
+def sheets(path: Path) -> Iterator[Grid]:
+    """The visible sheets. calamine gives values and merged cells, and openpyxl formulas and formats."""
+    import openpyxl  # slow to import
+
+    with readable(path, "workbook"), ExitStack() as stack:
+        parts = stack.enter_context(zipfile.ZipFile(path)) if zipfile.is_zipfile(path) else None
+        check_size("unpacked, it", sum(part.file_size for part in parts.infolist()) if parts else 0)
+        names = parts.namelist() if parts else []
+        ods, xlsx = "content.xml" in names, "xl/workbook.xml" in names
+        if parts and ods and re.search(rb'rows-spanned="(?!1")', parts.read("content.xml")):
+            raise ValueError("cells merged downward can't be read from .ods. Save it as .xlsx.")
+        book = stack.enter_context(CalamineWorkbook.from_filelike(stack.enter_context(path.open("rb"))))
+        if xlsx:
+            styled = openpyxl.load_workbook(stack.enter_context(path.open("rb")), read_only=True)
+            stack.enter_context(closing(styled))
+        for about in book.sheets_metadata:
+            if (about.typ, about.visible) == (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible):
+                sheet = book.get_sheet_by_name(about.name, load_merged_cells=not ods)
+                rows = _rows(
+                    sheet, styled[about.name] if xlsx else None, () if ods else sheet.merged_cell_ranges
+                )
+                yield f", sheet {about.name}", enumerate(rows, 1)
 
 
-def _rows(sheet: Any) -> Iterator[list[Any]]:
+def _rows(sheet: CalamineSheet, styled: Any, merged: Any) -> list[list[Any]]:
     """A cell that is merged downward counts in each of its rows that isn't empty."""
-    # openpyxl lists merged cells only if it holds the whole sheet in memory.
-    with sheet._get_source() as source:
-        ranges = [range_boundaries(found.decode()) for found in _MERGED.findall(source.read())]
-    starting: dict[int, list[tuple[int, int]]] = {}
-    for left, top, _, bottom in ranges:
-        starting.setdefault(top, []).append((left - 1, bottom))
-
-    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the sheet short.
-    carried: dict[int, tuple[Any, int]] = {}
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = dict(enumerate(map(_shown, row)))
-        carried |= {column: (cells.get(column), bottom) for column, bottom in starting.get(number, ())}
-        if not all(map(is_blank, cells.values())):
-            cells |= {column: value for column, (value, bottom) in carried.items() if number <= bottom}
-        yield [cells.get(column) for column in range(max(cells, default=-1) + 1)]
+    values = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
+    if styled:
+        styled.reset_dimensions()  # Some programs write a wrong size, which would cut the sheet short.
+    pairs = zip_longest(values, styled.iter_rows() if styled else (), fillvalue=())
+    rows = [[_shown(*cell) for cell in zip_longest(*pair)] for pair in pairs]
+    for (top, left), (bottom, _) in merged:
+        for row in rows[top + 1 : bottom + 1]:
+            if left < len(row) and not all(map(is_blank, row)):
+                row[left] = rows[top][left]
+    return rows
 
 
-def _shown(cell: Any) -> Any:
-    """Where what is shown depends on the user's locale, it is not passed off as text."""
-    if cell.data_type == "e":
-        return ArithmeticError(cell.value)
-    if cell.data_type == "b":
-        return str(cell.value).upper()
-    if cell.data_type != "n" or cell.value is None:
-        return cell.value
+def _shown(value: Any, cell: Any) -> Any:
+    """Where what is shown is unknown, the result is an error, raised only if its column is used."""
+    # Programs that write formulas without computing them store nothing, or 0.
+    if cell and cell.data_type == "f" and value in (None, 0):
+        return ValueError("a formula with no stored value")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if not isinstance(value, int | float):
+        return value
+    if cell is None:
+        return ValueError(f"{value} in a number format that only .xlsx shows") if value % 1 else value
     if digits := _PLAIN_NUMBER.fullmatch(cell.number_format.partition(";")[0]):
         grouped, whole, decimals, percent = digits.groups("")
         width = len(whole) + len(decimals) + bool(decimals) + bool(percent)
         with localcontext(rounding=ROUND_HALF_UP):
             form = f"0{width}{',' if grouped else ''}.{len(decimals)}{percent or 'f'}"
-            return format(Decimal(str(cell.value)), form)
-    return cell.value
+            return format(Decimal(str(value)), form)
+    return value

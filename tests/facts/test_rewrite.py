@@ -52,3 +52,21 @@ def test_a_fact_has_one_new_answer():
         load_rewrites(rows)
     with pytest.raises(ValueError, match="Add a new_answer column"):
         load_rewrites("bundled")
+
+
+def test_no_alias_counts_for_both_answers():
+    fact = Fact("It is in", "UK", aliases=["Britain", "England"])
+    rewrite = Rewrite(fact, "England", new_aliases=["Albion", "UK"], neighbors="So is")
+    assert (rewrite.fact.aliases, rewrite.new_fact.aliases) == (("Britain",), ("Albion",))
+    assert rewrite.neighbors == (Fact("So is", "UK", aliases=["Britain"]),)
+    assert replace(rewrite) == rewrite
+
+
+def test_a_table_without_old_answers_gives_insertions():
+    [rewrite] = load_rewrites([{"prompt": "Zed is in", "new_answer": ["Oz", "Ozland"]}])
+    assert rewrite.insertion
+    assert rewrite.new_fact == rewrite.fact == Fact("Zed is in", "Oz", aliases=["Ozland"])
+    with pytest.raises(ValueError, match="has no answer to take"):
+        replace(rewrite, neighbors=["Wye is in"])
+    with pytest.raises(ValueError, match="must be the fact's"):
+        replace(rewrite, new_answer="Ix")

@@ -1,9 +1,13 @@
+import bz2
 import csv
 import datetime
+import gzip
 import io
 import json
 import logging
+import zipfile
 from itertools import repeat
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -13,7 +17,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ffnmem import Fact, load_facts
-from ffnmem.facts import files
+from ffnmem.facts import cells as limits
+from ffnmem.facts import entry
 
 PAIRS = [
     ("法国的首都是", "巴黎"),
@@ -51,7 +56,45 @@ def workbook(*sheets):
     return saved.getvalue()
 
 
+def ods(rows):
+    """An OpenDocument sheet, in which a cell is a text or (text, attributes)."""
+    spaces = " ".join(
+        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text")
+    )
+    body = ""
+    for row in rows:
+        cells = (cell if isinstance(cell, tuple) else (cell, 'office:value-type="string"') for cell in row)
+        xml = "".join(
+            f"<table:table-cell {how}><text:p>{text}</text:p></table:table-cell>" for text, how in cells
+        )
+        body += f"<table:table-row>{xml}</table:table-row>"
+    saved = io.BytesIO()
+    with zipfile.ZipFile(saved, "w") as parts:
+        parts.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        parts.writestr("META-INF/manifest.xml", "<manifest/>")
+        parts.writestr(
+            "content.xml",
+            f'<office:document-content {spaces}><office:body><office:spreadsheet><table:table table:name="S">'
+            f"{body}</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    return saved.getvalue()
+
+
+HEADER = ("prompt", "answer")
+BARS = "".join(f"| {prompt} | {answer} |\n" for prompt, answer in PAIRS)
 SAVED = {
+    "traditional.csv": CLEAN.replace("prompt,answer", "問題,答案"),
+    "reordered.csv": CLEAN.removesuffix("In,1984\n") + "answer,prompt\n1984,In\n",
+    "packed.csv.gz": gzip.compress(CLEAN.encode(), mtime=0),
+    "packed.jsonl.bz2": bz2.compress(TABLE.to_json(orient="records", lines=True).encode()),
+    "notes.md": f"# Facts\n\n| **prompt** | `answer` |\n|:--|--:|\n{BARS}\nMore:\n\n|a|b|\n|-|-|\n|c|d|",
+    "markdown.txt": f"| prompt | answer |\n| --- | --- |\n{BARS}",
+    "markdown.csv": f"prompt | answer\n--- | ---\n{BARS}",
+    "bars.csv": TABLE.to_csv(index=False, sep="|"),
+    "open.ods": ods([HEADER, *PAIRS]),
+    "excel97.xls": Path(__file__).with_name("excel97.xls").read_bytes(),
+    "split.json": TABLE.to_json(orient="split"),
+    "index.json": TABLE.to_json(orient="index"),
     "gbk.csv": CLEAN.encode("gbk"),
     "bom.csv": CLEAN.encode("utf-8-sig"),
     "unicode.txt": TABLE.to_csv(index=False, sep="\t", lineterminator="\r\n").encode("utf-16"),
@@ -157,7 +200,7 @@ BROKEN = {
     "blank.csv": ("Title\nprompt,answer\nA is,b\nB is,\n", "row 4: The answer to 'B is' is empty"),
     "comma.csv": ("prompt,answer\nWell, it is,b\n", "row 2: it has more cells"),
     "quote.csv": ('prompt,answer\nA is,b\nB is,"c\nC is,d\n', "row 3: a quotation mark"),
-    "headless.csv": ("A is,b\n", "header with prompt and answer"),
+    "headless.csv": ("A is,b\n", "expected the columns prompt and answer, but found .'A is', 'b'.*--columns"),
     "bare.csv": ("prompt,answer\n", "holds no facts"),
     "clash.csv": ("id,prompt,answer\n1,A is,b\n1,B is,c\n", "row 3: the answer is 'c', but an earlier row"),
     "twice.csv": ("prompt,answer,答案\nA is,b,c\n", "row 2: the columns .* all mean answer"),
@@ -166,12 +209,21 @@ BROKEN = {
     "numpy.csv": ("prompt,answer,paraphrases\nA is,b,['B is' 'C is']\n", "row 2: .* lacks commas"),
     "date.xlsx": (workbook([["prompt", "answer"], ["On", datetime.date(2020, 1, 2)]]), "row 2: .* not text"),
     "error.xlsx": (workbook([["prompt", "answer"], ["It is", "#N/A"]]), "row 2: .*#N/A"),
-    "damaged.csv": (CLEAN.encode().replace(b"007", b"\xff"), "Save it as UTF-8"),
-    "fake.xlsx": (CLEAN, "not a readable Excel"),
+    "damaged.csv": (CLEAN.encode().replace(b"007", b"\xff"), "save it as UTF-8"),
+    "fake.xlsx": (CLEAN, "not a readable workbook"),
     "fake.parquet": (CLEAN, "not a readable Parquet"),
-    "old.xls": (CLEAN, "Save it as"),
+    "letter.docx": (CLEAN, "Save it as"),
+    "cut.csv.gz": (SAVED["packed.csv.gz"][:-12], "can't be read"),
+    "formula.xlsx": (workbook([[*HEADER, "subject"], ["a", "b", "=A2"]]), "row 2: .* no stored value"),
+    "percent.ods": (
+        ods([HEADER, ["a", ("50%", 'office:value-type="percentage" office:value="0.5"')]]),
+        "row 2: .*0.5 in a number format",
+    ),
+    "merged.ods": (ods([HEADER, ["a", ("b", 'table:number-rows-spanned="2"')]]), "merged downward"),
+    "bar.md": ("|prompt|answer|\n|-|-|\n|a | b|c|", "row 3: it has more cells"),
+    "aliases.csv": ("prompt,answer,aliases\nA is,b,c; d\n", "row 2: .* may or may not separate"),
     "cut.jsonl": ('{"prompt": "A is", "answer": "b"}\n\n{"prompt": ', "line 3: broken JSON"),
-    "list.json": ('[{"prompt": "A is", "answer": ["b", "c"]}]', "record 1: the answer is .* not text"),
+    "list.json": ('[{"prompt": "A is", "answer": {"b": "c"}}]', "record 1: the answer is .* not text"),
     "other.json": ('[{"cue": "A is"}]', "expected the columns prompt and answer"),
 }
 
@@ -185,12 +237,12 @@ def test_messages_give_file_row_and_cause(load, name):
 
 def test_size_limits(tmp_path, monkeypatch):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(files.MAX_BYTES + 10**6)
+        file.truncate(limits.MAX_BYTES + 10**6)
     with pytest.raises(ValueError, match="501 MB, and the limit is 500 MB"):
         load_facts(tmp_path / "huge.csv")
     with pytest.raises(ValueError, match="more than 1,000,000 rows"):
-        load_facts(range(files.MAX_ROWS + 1))
-    monkeypatch.setattr(files, "MAX_ROWS", 10)
+        load_facts(range(entry.MAX_ROWS + 1))
+    monkeypatch.setattr(entry, "MAX_ROWS", 10)
     with pytest.raises(ValueError, match="more than 10 rows"):
         load_facts(repeat({"prompt": "A is", "answer": "b"}))
 
@@ -241,17 +293,87 @@ def test_excel_numbers_are_rounded_as_excel_does(load, value, form, shown):
 
 def test_what_is_left_out_or_unusable_is_named(load, tmp_path, caplog):
     load(workbook([["prompt", "answer"], ["a", "b"]], [["prompt", "anwser"], ["c", "d"]]), "two.xlsx")
-    assert "no header of prompt and answer: 'Sheet2'" in caplog.text
-    (tmp_path / "old.xls").touch()
+    assert "left out for lack of the header, sheet Sheet2" in caplog.text
+    (tmp_path / "notes.docx").touch()
     load_facts(tmp_path)
     assert "files that aren't named as tables: 1" in caplog.text
     load("prompt,answer,subject\nIn 1969, the first man on the Moon was,Armstrong,")
     assert "row 2: the subject 'Armstrong' is in none of its prompts" in caplog.text
 
 
-def test_one_chinese_word_among_english_rows_survives_gbk(load):
+@pytest.mark.parametrize(
+    ("encoding", "prompt", "answer"),
+    [
+        ("big5", "法國的首都是", "巴黎"),
+        ("gbk", "一加一等于", "二"),
+        ("shift_jis", "フランスの首都は", "パリ"),
+        ("euc_kr", "프랑스의 수도는", "파리"),
+        ("cp1251", "Столица Франции", "Париж"),
+        ("cp1250", "Stolicą województwa łódzkiego jest", "Łódź"),
+        ("mac_roman", "La capitale du Pérou est", "Lima"),
+    ],
+)
+def test_other_encodings_are_read_and_named_once(load, caplog, encoding, prompt, answer):
+    assert load(f"prompt,answer\n{prompt},{answer}\n".encode(encoding)) == [Fact(prompt, answer)]
+    assert caplog.text.count("facts.csv: read as ") == 1
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("gbk", "中国"), ("cp1251", "Китай"), ("euc_kr", "중국")])
+def test_one_foreign_word_among_english_rows_needs_its_encoding(load, encoding, word):
     rows = "".join(f"The number after {n} is written as,{n + 1}\n" for n in range(60))
-    assert load(f"prompt,answer\n{rows}In Chinese it is,中国".encode("gbk"))[-1].answer == "中国"
+    saved = f"prompt,answer\n{rows}There it is,{word}".encode(encoding)
+    with pytest.raises(ValueError, match=r"encoding is unclear.*--encoding"):
+        load(saved)
+    assert load(saved, encoding=encoding)[-1].answer == word
+    for wrong, message in [("utf-8", "not text in utf-8"), ("klingon", "unknown encoding")]:
+        with pytest.raises(ValueError, match=message):
+            load(saved, encoding=wrong)
+
+
+def test_quotation_marks_in_a_tsv_that_does_not_quote(load):
+    pairs = [('"Zed" was sung by', "Ann"), ("It is called", '"Zed"'), ('"Tis', "so")]
+    saved = "\n".join(map("\t".join, [HEADER, *pairs]))
+    assert load(saved, "facts.tsv") == [Fact(*pair) for pair in pairs]
+
+
+def test_markdown_escapes(load):
+    assert load("|prompt|answer|\n|-|-|\n|a \\| b is ___|**-**|", "f.md") == [Fact("a | b is ___", "-")]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "Float32", "float32[pyarrow]", "float64"])
+def test_a_narrow_float_reads_as_typed(load, dtype):
+    table = pd.DataFrame({"prompt": ["Pi is"], "answer": pd.Series([3.14], dtype=dtype)})
+    assert load_facts(table) == load(table.to_parquet(), "f.parquet") == [Fact("Pi is", "3.14")]
+    assert load_facts(datasets.Dataset.from_pandas(table)) == [Fact("Pi is", "3.14")]
+
+
+@pytest.mark.parametrize("name", ["own.csv", "own.xlsx", "own.json", "own.parquet"])
+def test_own_headings(tmp_path, name):
+    table = TABLE.set_axis(["Cue", "Ans"], axis=1).assign(answer="displaced")
+    getattr(table, "to_" + name[4:].replace("xlsx", "excel"))(tmp_path / name)
+    for source in (tmp_path / name, table):
+        assert load_facts(source, columns={"prompt": "cue", "answer": "Ans"}) == FACTS
+        with pytest.raises(ValueError, match=r"found .*'Cue', 'Ans'.*columns=.*--columns"):
+            load_facts(source)
+        with pytest.raises(ValueError, match="expected the columns Cue and answer and Who"):
+            load_facts(source, columns={"prompt": "Cue", "subject": "Who"})
+    with pytest.raises(ValueError, match="Unknown key of columns 'Ans'"):
+        load_facts(table, columns={"Ans": "answer"})
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"answer": ["b", "c"]},
+        {"answer": "['b', 'c']"},
+        {"answer": "b", "Alias 1": "c"},
+        {"answer": "b", "aliases": '["b", "c"]'},
+    ],
+)
+def test_ways_to_give_aliases(cells):
+    assert load_facts([{"prompt": "A is", "against": "d", **cells}]) == [
+        Fact("A is", "b", aliases=["c"], against="d")
+    ]
 
 
 @pytest.mark.parametrize("note", ["«\xa0créé\xa0»", "————"])

@@ -28,7 +28,7 @@ def frame_rows(table: object, name: str, split: str | None = None) -> Iterator[R
     if not isinstance(table, Iterable) or isinstance(table, bytes):
         raise ValueError(f"{name} must be a path, a DataFrame, a dataset or a list, not {table!r:.60}.")
     features = getattr(table, "features", None)
-    types = features if isinstance(features, Mapping) else {}
+    types = dict(features) if isinstance(features, Mapping) else {}
     return (Row.of(f"{name}, row {number}", record).typed(types) for number, record in enumerate(table))
 
 

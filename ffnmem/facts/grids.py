@@ -13,7 +13,7 @@ from ffnmem.facts.columns import Header
 from ffnmem.facts.text_files import TextFile, suffix
 
 HEADER_ROWS = 50
-_RULE = re.compile(r"[\s|+:=]*(-[\s|+:=]*){2,}")
+_RULE = re.compile(r"[\s|+:]*([-=][\s|+:]*){2,}")
 
 # Its name for messages (", sheet Notes"), and its rows with their numbers.
 Grid = tuple[str, Iterable[tuple[int, list[Any]]]]
@@ -21,7 +21,8 @@ Grid = tuple[str, Iterable[tuple[int, list[Any]]]]
 
 def grid_rows(path: Path, grids: Iterable[Grid], header: Header) -> Iterator[Row]:
     """The rows under the header of each grid that has one."""
-    found, others = False, {}
+    found = False
+    others: dict[str, list[Any]] = {}
     for name, rows in grids:
         headings: list[Any] = []
         for count, (number, cells) in enumerate(rows):
@@ -43,7 +44,8 @@ def grid_rows(path: Path, grids: Iterable[Grid], header: Header) -> Iterator[Row
             elif any(cells) and len(others.get(name, ())) < 2:
                 others[name] = list(filter(None, cells))
     if not found:
-        raise ValueError(f"{path}: {header.missing(max(others.values(), key=len, default=[]))}")
+        widest = max([[], *others.values()], key=len)
+        raise ValueError(f"{path}: {header.missing(widest)}")
     if others:
         logging.getLogger("ffnmem").warning("%s: left out for lack of the header%s.", path, "".join(others))
 
@@ -74,7 +76,9 @@ def _split(file: TextFile, start: int, **dialect: Any) -> Iterator[tuple[int, li
     number, lines = start, islice(file.lines(), start, None)
     try:
         for cells in csv.reader(lines, skipinitialspace=True, strict=True, **dialect):
-            yield (number := number + 1), cells
+            number += 1
+            if cells != ["```"]:  # A table pasted from a chat ends in a code fence.
+                yield number, cells
     except csv.Error as error:
         raise ValueError(
             f"{file.path}, row {number + 1}: a quotation mark is out of place ({error}). "

@@ -42,7 +42,7 @@ class Rewrite:
             raise ValueError(f"A rewrite starts from a Fact(prompt, answer), not from {fact!r:.80}.")
         if not isinstance(new_answer, str) or not new_answer.strip():
             raise ValueError(f"The new answer to {fact.prompts[0]!r} must be some text, not {new_answer!r}.")
-        new = Fact(fact.prompts[0], new_answer, subject=fact.subject, aliases=_listed(new_aliases))
+        new = replace(fact.with_answer(new_answer), aliases=_listed(new_aliases))
         if (new.answer == fact.answer) != insertion:
             problem = "must be the fact's in an insertion" if insertion else "is the old one"
             raise ValueError(f"The new answer to {fact.prompts[0]!r} {problem}, {fact.answer!r}.")

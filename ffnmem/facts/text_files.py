@@ -18,7 +18,8 @@ _SAMPLE_BYTES = 100_000
 # chardet scores damaged UTF-8 below this, and a file with one accented letter above it.
 _LEAST_CONFIDENCE = 0.02
 # A word of nothing but accented letters and signs, as when 巴黎 in GBK is read as °ÍÀè.
-_GARBLED = re.compile(r"(?<![\w\xa1-\u02ff])(?=\S?[\xc0-\xff])[\xa1-\u02ff]{2,}(?!\w)")
+_SIGN = "[\xa1-\u02ff\u2010-\u22ff◊πΩ]"
+_GARBLED = re.compile(rf"(?<!\w)(?<!{_SIGN})(?![«»\u2010-\u2026]+(?!{_SIGN})){_SIGN}{{2,}}+(?!\w)")
 _NAME_IT = 'Name its encoding, as in encoding="gbk" or --encoding gbk, or save it as UTF-8.'
 
 
@@ -40,7 +41,9 @@ class TextFile:
         with self._open("rt") as file:
             while line := file.readline(longest):
                 if "\0" in line:
-                    raise UnicodeError
+                    raise ValueError(
+                        f"{self.path} holds a NUL character, so it is not text in {self.encoding}."
+                    )
                 yield line.removeprefix("\ufeff")
 
     def _detect(self) -> None:

@@ -60,7 +60,7 @@ def _shown(value: Any, cell: Any) -> Any:
     """Where what is shown is unknown, the result is an error, raised only if its column is used."""
     # Programs that write formulas without computing them store nothing, or 0.
     if cell and cell.data_type == "f" and value in (None, 0):
-        return ValueError("a formula with no stored value")
+        return ValueError("a formula whose stored value is missing or 0")
     if isinstance(value, bool):
         return str(value).upper()
     if not isinstance(value, int | float):

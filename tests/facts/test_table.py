@@ -90,6 +90,7 @@ SAVED = {
     "notes.md": f"# Facts\n\n| **prompt** | `answer` |\n|:--|--:|\n{BARS}\nMore:\n\n|a|b|\n|-|-|\n|c|d|",
     "markdown.txt": f"| prompt | answer |\n| --- | --- |\n{BARS}",
     "markdown.csv": f"prompt | answer\n--- | ---\n{BARS}",
+    "fenced.csv": f"```csv\n{CLEAN}```\n",
     "bars.csv": TABLE.to_csv(index=False, sep="|"),
     "open.ods": ods([HEADER, *PAIRS]),
     "excel97.xls": Path(__file__).with_name("excel97.xls").read_bytes(),
@@ -214,7 +215,10 @@ BROKEN = {
     "fake.parquet": (CLEAN, "not a readable Parquet"),
     "letter.docx": (CLEAN, "Save it as"),
     "cut.csv.gz": (SAVED["packed.csv.gz"][:-12], "can't be read"),
-    "formula.xlsx": (workbook([[*HEADER, "subject"], ["a", "b", "=A2"]]), "row 2: .* no stored value"),
+    "formula.xlsx": (
+        workbook([[*HEADER, "subject"], ["a", "b", "=A2"]]),
+        "row 2: .* stored value is missing",
+    ),
     "percent.ods": (
         ods([HEADER, ["a", ("50%", 'office:value-type="percentage" office:value="0.5"')]]),
         "row 2: .*0.5 in a number format",

@@ -1,8 +1,8 @@
 """How a verb's input splits into chunks, and how the chunks' results merge.
 
-`Run` calls a verb on consecutive pieces of its second argument and concatenates the tables. That is right
-for a verb that treats each fact alone. Any other verb says what it needs with `@splits(...)`, which changes
-nothing about a direct call.
+`Run` calls a verb whole, unless the verb is declared with `@splits(...)`. A bare `@splits()` says that it
+treats each fact alone, so `Run` may call it on consecutive pieces of its second argument and concatenate the
+tables. The declaration changes nothing about a direct call.
 
 A result is a table, or a dict or dataclass of tables whose other values are plain JSON. A property that is
 computed from a dataclass's tables, such as a summary, needs no merging.
@@ -13,6 +13,7 @@ import hashlib
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -56,9 +57,14 @@ def concatenate(results: Sequence[Any], arguments: Arguments | None = None) -> A
     return type(first)(**merged)
 
 
+def is_numbered(table: pd.DataFrame) -> bool:
+    """Whether the index holds integers under no name, and so no labels."""
+    return not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
+
+
 def _stack(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     filled = [table for table in tables if len(table)] or [tables[0]]
-    stacked = pd.concat(filled, ignore_index=not any(filled[0].index.names))
+    stacked = pd.concat(filled, ignore_index=is_numbered(filled[0]))
     # A chunk may have seen only some of a column's categories, or only its missing values.
     for column in stacked:
         dtypes = [table[column].dtype for table in filled if column in table]
@@ -67,7 +73,16 @@ def _stack(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
             stacked[column] = pd.Series(
                 stacked[column].tolist(), index=stacked.index, dtype="category" if categorical else None
             )
+    stacked.attrs = _merged_attrs([table.attrs for table in tables])
     return stacked
+
+
+def _merged_attrs(chunks: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
+    """The attributes on which the chunks agree, and the facts that got no row in any chunk's table."""
+    merged = {name: value for name, value in chunks[0].items() if all(c.get(name) == value for c in chunks)}
+    if lists := [attrs["facts_without_rows"] for attrs in chunks if "facts_without_rows" in attrs]:
+        merged["facts_without_rows"] = list(dict.fromkeys(chain.from_iterable(lists)))
+    return merged
 
 
 @dataclass(frozen=True)
@@ -76,7 +91,7 @@ class Splitting:
 
     over: The argument to split; by default the second. A chunk of a table is some of its rows, and a chunk
         of any other iterable is a list.
-    whole: Never split. The result is still saved, reused and recorded.
+    whole: Never split. This is the rule for a verb with no declaration.
     fewest: A chunk holds at least this many items, unless workers would stand idle: they share work.
     together: Items with equal `together(item)` share a chunk, such as the facts of one relation. Items keep
         their order, so input that is sorted by this key splits best.
@@ -103,7 +118,7 @@ class Splitting:
 
 
 def splits(**rules: Any) -> Callable[[Verb], Verb]:
-    """Declare a verb's `Splitting`, as in `@splits(together=lambda fact: fact.relation)`."""
+    """Let a `Run` cut a verb's input into chunks: freely, or by the rules of a `Splitting`."""
 
     def declare(verb: Verb) -> Verb:
         verb.__dict__["splitting"] = Splitting(**rules)
@@ -113,4 +128,4 @@ def splits(**rules: Any) -> Callable[[Verb], Verb]:
 
 
 def splitting_of(verb: Callable[..., Any]) -> Splitting:
-    return getattr(verb, "splitting", Splitting())
+    return getattr(verb, "splitting", Splitting(whole=True))

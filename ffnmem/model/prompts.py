@@ -85,7 +85,7 @@ def encode(model: Model, facts: Facts) -> list[Prompt]:
     if not prompts:
         raise NothingToRun(f"No prompt is usable, {facts[0].prompts[0]!r} for one: {ANSWER_FIRST}.")
     if len(prompts) < sum(1 + len(fact.paraphrases) for fact in facts):
-        logger.warning(skipped_prompts(facts))
+        logger.warning(skipped_prompts(facts), extra={"skipped_prompts": True})
     if blind := [prompt for prompt in prompts if _unread(model, prompt)]:
         words = "".join(blind[0].tokens[position] for position in _unread(model, blind[0]))
         logger.warning(

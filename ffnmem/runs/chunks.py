@@ -100,7 +100,7 @@ def complete(job: Job, model: Any, folder: Path, executor: Executor, label: str)
     counts: dict[Path, int] = {}
     devices = set()
     texts = xxhash.xxh3_64()
-    messages: list[tuple[int, str]] = []
+    messages: list[tuple[int, notices.Notices]] = []
     rows = computed = 0
 
     def budget() -> float:
@@ -125,7 +125,7 @@ def complete(job: Job, model: Any, folder: Path, executor: Executor, label: str)
             if outcome.seconds is not None:
                 pace.record(chunk.weight, outcome.seconds)
             devices.add(outcome.device)
-            messages += [(chunk.count, message) for message in outcome.messages]
+            messages.append((chunk.count, outcome.notices))
             advance(chunk.count)
             # A verb sees one chunk, so it can't tell that the whole table would exhaust memory.
             rows, computed = rows + outcome.rows, computed + chunk.count

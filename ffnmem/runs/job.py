@@ -1,11 +1,9 @@
 """One call of a verb, taken apart: its arguments by name, its input as items, and its merge."""
 
 import inspect
-import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +15,7 @@ from ffnmem.facts.corpus import read_corpus
 from ffnmem.facts.fact import Fact, as_facts
 from ffnmem.runs import store
 from ffnmem.runs.keys import file_digest
+from ffnmem.runs.notices import SKIPPED, Notices, held_back
 from ffnmem.splitting import Splitting, splitting_of
 from ffnmem.validation import NothingToRun
 
@@ -28,7 +27,7 @@ class Outcome:
     content: bytes
     seconds: float | None
     device: str
-    messages: list[str]
+    notices: Notices
     rows: int = 0
 
 
@@ -51,13 +50,13 @@ class Job:
         """Run the verb with `piece` in place of the whole input."""
         options = self.arguments | {self.over: piece}
         start = time.perf_counter()
-        with _held_back() as messages:
+        with held_back() as notices:
             try:
                 result = (self.splitting.part or self.verb)(model, options.pop(self.first), **options)
             except NothingToRun as nothing:
-                return Outcome(store.pack(nothing), None, str(model.device), [str(nothing)])
+                return Outcome(store.pack(nothing), None, str(model.device), {SKIPPED: str(nothing)})
         rows = len(result) if isinstance(result, pd.DataFrame) else 0
-        return Outcome(store.pack(result), time.perf_counter() - start, str(model.device), messages, rows)
+        return Outcome(store.pack(result), time.perf_counter() - start, str(model.device), notices, rows)
 
     def items(self) -> Iterable[Any]:
         """The input, item by item: a list, unless the input is a stream."""
@@ -90,7 +89,7 @@ class Job:
                 kept.append(result)
         if not kept:
             raise nothing
-        merged = kept[0] if rules.stream else rules.merge(kept, self.arguments)
+        merged = kept[0] if rules.stream or rules.whole else rules.merge(kept, self.arguments)
         return rules.finish(model, merged, self.arguments) if rules.finish else merged
 
     def identity(self) -> dict[str, Any]:
@@ -106,24 +105,6 @@ class Job:
     def _divisible(self) -> bool:
         value = self.arguments[self.over]
         return isinstance(value, list | tuple | pd.DataFrame) and len(value) > 0 and not self.splitting.whole
-
-
-@contextmanager
-def _held_back() -> Iterator[list[str]]:
-    """Collect the verbs' warnings, which every chunk would otherwise repeat."""
-    messages: list[str] = []
-
-    def hold(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.WARNING:
-            messages.append(record.getMessage())
-        return record.levelno != logging.WARNING
-
-    logger = logging.getLogger("ffnmem")
-    logger.addFilter(hold)
-    try:
-        yield messages
-    finally:
-        logger.removeFilter(hold)
 
 
 def is_file(value: object) -> bool:

@@ -75,9 +75,8 @@ def _pieces(value: Any, callers: tuple[FunctionType, ...]) -> Iterator[str | byt
 
 def _content(value: Any) -> object:
     if isinstance(value, pd.DataFrame):
-        return [
-            (name, column.to_numpy()) for name, column in value.reset_index(allow_duplicates=True).items()
-        ]
+        columns = value.reset_index(allow_duplicates=True).items()
+        return [value.attrs, *((name, column.to_numpy()) for name, column in columns)]
     if isinstance(value, pd.Series):
         return value.to_frame()
     if isinstance(value, Mapping):

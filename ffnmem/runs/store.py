@@ -88,6 +88,7 @@ def to_parquet(table: pd.DataFrame) -> bytes:
 def from_parquet(content: bytes) -> pd.DataFrame:
     stored = pq.ParquetFile(pa.BufferReader(content)).read()
     table = stored.to_pandas()
+    table.attrs = json.loads(stored.schema.metadata.get(b"PANDAS_ATTRS", "{}"))
     for field in stored.schema:
         if pa.types.is_list(field.type):  # pandas would turn each list into an array
             table[field.name] = pd.Series(stored[field.name].to_pylist(), index=table.index, dtype=object)

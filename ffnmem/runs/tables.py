@@ -9,7 +9,7 @@ import pandas as pd
 
 from ffnmem.runs import manifest, store
 from ffnmem.runs.keys import digest
-from ffnmem.splitting import parts_of
+from ffnmem.splitting import is_numbered, parts_of
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,10 @@ def _flat(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
 
     An index of numbers may hold years, so it goes only if it numbers the rows, or a verb's keys are there.
     """
-    table = pd.DataFrame(table)
-    numbered = not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
-    spare = numbered and ("fact" in table or "layer" in table or table.index.isin(range(len(table))).all())
+    table = table.to_frame() if isinstance(table, pd.Series) else table
+    spare = is_numbered(table) and (
+        "fact" in table or "layer" in table or table.index.isin(range(len(table))).all()
+    )
     twins = {name: f"{name} (value)" for name in table.index.names if name}
     table = table.rename(columns=twins).reset_index(drop=bool(spare))
     table.columns = [

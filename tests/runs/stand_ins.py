@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ffnmem import Fact
+from ffnmem import Fact, splits
 from ffnmem.splitting import seed_for
 
 FACTS = [Fact(f"第{n}个", f"answer {n}", relation=f"r{n // 7}") for n in range(40)]
@@ -25,6 +25,7 @@ class StandIn:
         return str(self.weights)
 
 
+@splits()
 def draw(model, facts, *, seed=0, **options):
     model.seen += facts
     values = [seed_for(seed + model.weights, fact.id) / 2**63 for fact in facts]

@@ -10,6 +10,7 @@ import ffnmem
 from ffnmem.runs.cluster import worker_environments
 
 
+@ffnmem.splits()
 def score_or_die(model, facts, *, fatal, marker):
     """The first worker to meet the fatal fact is killed."""
     if fatal in facts and not marker.exists():

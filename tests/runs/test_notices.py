@@ -23,22 +23,24 @@ def test_skipped_prompts_are_counted_over_the_whole_run(tiny, tmp_path, caplog, 
         Fact(FORWARDS, "Lima", subject="Peru"),
         Fact(FORWARDS, "Tokyo", subject="Japan", paraphrases=[BACKWARDS]),
     ]
-    ffnmem.score(tiny("gpt2"), facts)
+    score = ffnmem.splits()(lambda model, facts: ffnmem.score(model, facts))
+    score(tiny("gpt2"), facts)
     (direct,) = caplog.messages
     assert direct.startswith("Skipped 3 of 6 prompts")
     if saved:
-        Run(tmp_path).table("t", ffnmem.score, tiny("gpt2"), facts)
+        Run(tmp_path).table("t", score, tiny("gpt2"), facts)
         for path in sorted(tmp_path.glob("chunks/*/*.zip"))[saved:]:
             path.unlink()
     caplog.clear()
-    Run(tmp_path).table("t", ffnmem.score, tiny("gpt2"), facts)
+    Run(tmp_path).table("t", score, tiny("gpt2"), facts)
     assert caplog.messages == [f"t: {direct}"]
 
 
 def test_another_warning_is_said_once(tmp_path, caplog):
+    @ffnmem.splits()
     def wary(model, facts):
-        logging.getLogger("ffnmem").warning(f"{facts[0].answer!r} is odd.")
+        logging.getLogger("ffnmem").warning("%s is odd.", facts[0].answer)
         return draw(model, facts)
 
     Run(tmp_path).table("t", wary, StandIn(), FACTS[:3])
-    assert caplog.messages == ["t: In 3 of 3 chunks, for example: 'answer 2' is odd."]
+    assert caplog.messages == ["t: In 3 of 3 chunks, for example: answer 2 is odd."]

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 import ffnmem
 from ffnmem import Run, Section, plot
 from ffnmem.plot.theme import axes, themed
-from ffnmem.runs.report import _markdown
+from ffnmem.reports.pages import _markdown
 from tests.runs.stand_ins import FACTS, StandIn, draw
 
 TEXTS = ["<script>document.title='hit'</script>", "=1+1", "$x$", "a|b", "巴黎", "[a](b) *c*", "-2", "NA"]

@@ -257,7 +257,31 @@ def test_a_group_is_never_split(tmp_path, rules):
     assert (len(list(tmp_path.glob("chunks/*/*.zip"))) == 1) == ("whole" in rules)
 
 
+def test_an_undeclared_verb_is_run_whole(tmp_path):
+    def average(model, facts):
+        return draw(model, facts)[["value"]].mean().to_frame("mean")
+
+    assert computed(tmp_path, verb=average) == len(FACTS)
+
+
+def test_facts_without_rows_are_merged_saved_and_hashed(tmp_path):
+    @splits()
+    def sparse(model, facts):
+        table = draw(model, facts)
+        kept = table[table["value"] > DIRECT["value"][0]].reset_index(drop=True)
+        kept.attrs = {"facts_without_rows": [f.id for f in facts if f.id not in set(kept["fact"])], "k": 1}
+        return kept
+
+    direct = sparse(StandIn(), FACTS)
+    assert Run(tmp_path).table("t", sparse, StandIn(), FACTS).attrs == direct.attrs
+    assert pd.read_parquet(tmp_path / "tables/t.parquet").attrs == direct.attrs
+    assert computed(tmp_path, neurons=direct) == len(FACTS)
+    direct.attrs["facts_without_rows"].pop()
+    assert computed(tmp_path, neurons=direct) == len(FACTS)
+
+
 def test_a_table_splits_by_rows(tmp_path):
+    @splits()
     def doubled(model, neurons):
         return neurons.reset_index(drop=True) * 2
 

@@ -13,7 +13,6 @@ import xxhash
 from ffnmem.progress import progress
 from ffnmem.runs import notices, store
 from ffnmem.runs.job import Job, Outcome
-from ffnmem.runs.keys import digest
 from ffnmem.splitting import concatenate
 from ffnmem.validation import check_result
 
@@ -156,7 +155,7 @@ def _cut(job: Job, items: Iterable[Any], folder: Path, budget: Callable[[], floa
         if not taken:
             return
         # A stream can't be hashed beforehand, so each of its chunks is known by its own texts.
-        mark = digest(taken) if job.splitting.stream else folder.name
+        mark = store.checksum(ascii(taken).encode()) if job.splitting.stream else folder.name
         path = folder / f"{start:09}-{start + len(taken):09}-{mark}.zip"
         yield Chunk(path, job.piece(start, taken), len(taken), sum(_weight(job, item) for item in taken))
         start += len(taken)

@@ -18,12 +18,14 @@ from typing import Any
 
 import cloudpickle
 import dask
-from distributed import CancelledError, Client, KilledWorker, LocalCluster, wait
+from distributed import CancelledError, Client, KilledWorker, LocalCluster, Security, wait
 
-from ffnmem.facts.corpus import read_corpus
-from ffnmem.runs import worker
+from ffnmem.runs import parcels, worker
 from ffnmem.runs.chunks import Chunk
-from ffnmem.runs.job import Job, Outcome, is_file
+from ffnmem.runs.installation import own_code_by_value
+from ffnmem.runs.job import Job, Outcome
+from ffnmem.runs.keys import digest
+from ffnmem.runs.paths import named_path
 
 LOOPBACK = "127.0.0.1"
 # Options such as `controls` are large by dask's standards, but small beside seconds of work.
@@ -35,11 +37,14 @@ log = logging.getLogger(__name__)
 class Cluster:
     """A connection to `scheduler`, or `workers` local processes, opened when the first chunk needs it."""
 
-    def __init__(self, workers: int | None, scheduler: str | None) -> None:
+    def __init__(self, workers: int | None, scheduler: str | None, security: Any) -> None:
+        if security is not None and not isinstance(security, Security):
+            raise ValueError(f"security must be a distributed.Security, not a {type(security).__name__}.")
         self._workers, self._scheduler = workers, scheduler
+        self._security: Any = Security.temporary() if workers else security
         self._client: Any = None
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._shipped: set[str] = set()
+        self._sent: dict[str, parcels.Parcel] = {}
         self._open = ExitStack()
         self.width = workers or 1
         # The collector may run on dask's event loop, which closing has to wait for.
@@ -49,21 +54,20 @@ class Cluster:
         waiting = list(islice(chunks, 1))
         if not waiting:
             return
-        order = worker.Order.of(
-            model, _pickled(job), on_cpu=bool(self._workers) and model.device.type == "cpu"
-        )
+        arguments = self._forwarded(job.arguments | {job.over: None}, model)
+        order = worker.Order.of(model, _pickled(replace(job, arguments=arguments)), local=bool(self._workers))
         client = self._connect(model)
         running: dict[Any, tuple[Chunk, bool]] = {}
         try:
             while True:
                 self.width = self._workers or max(len(client.nthreads()), 1)
                 waiting += islice(chunks, max(self.width - len(running) - len(waiting), 0))
-                with dask.config.set(_SETTINGS):
-                    for chunk in waiting:
-                        future = client.submit(
-                            worker.compute, order, cloudpickle.dumps(chunk.piece), pure=False
-                        )
-                        running[future] = chunk, order.fingerprint in self._shipped
+                order = replace(order, weights=self._sent.get(order.fingerprint))
+                for chunk in waiting:
+                    piece = chunk.piece if job.splitting.stream else self._forwarded(chunk.piece, model)
+                    with dask.config.set(_SETTINGS):
+                        future = client.submit(worker.compute, order, _pickled(piece), pure=False)
+                    running[future] = chunk, order.weights is not None
                 waiting = []
                 if not running:
                     return
@@ -74,7 +78,9 @@ class Cluster:
                     except worker.ModelMissing:
                         if shipped:
                             raise
-                        self._ship(model, order.fingerprint)
+                        if order.fingerprint not in self._sent:
+                            with tempfile.TemporaryDirectory() as folder:
+                                self._send(order.fingerprint, model.export(folder))
                         waiting.append(chunk)
                     except KilledWorker as error:
                         raise ValueError(
@@ -87,7 +93,7 @@ class Cluster:
 
     def close(self) -> None:
         self._open.close()
-        self._client, self._processes, self._shipped = None, [], set()
+        self._client, self._processes, self._sent = None, [], {}
 
     def _finished(self, futures: Any) -> Any:
         """The futures that end within a second. Looking that often notices new workers and dead ones."""
@@ -106,9 +112,10 @@ class Cluster:
         if self._client is None:
             address = self._scheduler or self._start(on_gpu=model.device.type == "cuda")
             try:
-                self._client = self._open.enter_context(closing(Client(address, set_as_default=False)))
-            except OSError as error:
-                raise ValueError(f"Can't reach a dask scheduler at {address}.") from error
+                client = Client(address, security=self._security, set_as_default=False)
+            except (OSError, TypeError, RuntimeError) as error:  # the last two when only one side has TLS
+                raise ValueError(f"Can't reach a dask scheduler at {address}: {error}") from error
+            self._client = self._open.enter_context(closing(client))
             # Registered last, so that at exit it runs before dask's own clean-up.
             atexit.register(self._open.close)
             if self._scheduler and not self._client.nthreads():
@@ -119,35 +126,49 @@ class Cluster:
         """Start workers as programs: multiprocessing would run the user's script again in each."""
         assert self._workers
         scratch = self._open.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        cluster = LocalCluster(
-            n_workers=0,
-            host=LOOPBACK,
-            dashboard_address=None,
-            silence_logs=logging.CRITICAL,
-            scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},
-        )
+        # Dask's HTTP pages ask for no certificate, so the scheduler and the workers serve none.
+        with dask.config.set({"distributed.scheduler.http.routes": []}):
+            cluster = LocalCluster(
+                n_workers=0,
+                host=LOOPBACK,
+                security=self._security,
+                dashboard_address=None,
+                silence_logs=logging.CRITICAL,
+                scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0", "dashboard": False},
+            )
         self._open.enter_context(cluster)
         command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
         command += ["--host", LOOPBACK, "--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"]
         command += ["--nthreads", "1", "--memory-limit", "0", "--death-timeout", "300"]
         command += ["--local-directory", scratch]
+        for field in ("ca_file", "cert", "key"):
+            path = Path(scratch, f"{field}.pem")  # Only the user can enter a temporary folder.
+            path.write_text(self._security.get_tls_config_for_role("worker")[field])
+            command += [f"--tls-{field.replace('_', '-')}", str(path)]
         for environment in worker_environments(self._workers, on_gpu=on_gpu):
             process = subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.DEVNULL)
             self._processes.append(process)
         self._open.callback(_stop, self._processes)
         return cluster.scheduler_address
 
-    def _ship(self, model: Any, fingerprint: str) -> None:
-        """Send the weights to every worker, including those that join later."""
-        if fingerprint in self._shipped:
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            model.export(folder)
-            files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-        plugin = worker.Checkpoint(fingerprint, files)
-        self._client.register_plugin(plugin)
-        self._open.callback(_unregister, self._client, plugin.name)
-        self._shipped.add(fingerprint)
+    def _forwarded(self, value: Any, model: Any) -> Any:
+        """A value with the files that it names sent ahead. Local workers read the files themselves."""
+        if self._workers:
+            return value
+        if type(value) is dict:
+            return {name: self._forwarded(member, model) for name, member in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self._forwarded(member, model) for member in value)
+        if (path := named_path(value)) is None:
+            return value
+        if (key := digest(path)) not in self._sent:
+            self._connect(model)
+            self._send(key, path)
+        return parcels.Forwarded(self._sent[key], as_text=isinstance(value, str))
+
+    def _send(self, key: str, path: Path) -> None:
+        self._sent[key] = parcels.send(self._client, path)
+        self._open.callback(parcels.discard, self._client, self._sent[key])
 
 
 def worker_environments(workers: int, *, on_gpu: bool) -> list[dict[str, str]]:
@@ -158,6 +179,7 @@ def worker_environments(workers: int, *, on_gpu: bool) -> list[dict[str, str]]:
     shared = {"FFNMEM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
     # Dask's own setting hands freed memory back to the system at once, which slows tensor work.
     shared["MALLOC_TRIM_THRESHOLD_"] = str(2**30)
+    shared["DASK_DISTRIBUTED__WORKER__HTTP__ROUTES"] = "[]"
     if not on_gpu:
         return [shared] * workers
     every = ",".join(map(str, range(torch.cuda.device_count())))
@@ -172,25 +194,12 @@ def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
         process.wait()
 
 
-def _unregister(client: Any, name: str) -> None:
-    if client.status == "running":
-        client.unregister_worker_plugin(name)
-
-
-def _pickled(job: Job) -> bytes:
-    """The job without what only this machine has: its whole input, a corpus file, the user's own module."""
-    arguments = job.arguments | {job.over: None}
-    if is_file(arguments.get("corpus")):
-        arguments["corpus"] = list(read_corpus(arguments["corpus"]))
-    module = sys.modules.get(job.verb.__module__)
-    with ExitStack() as stack:
-        if module and module.__name__.partition(".")[0] != "ffnmem":
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            return cloudpickle.dumps(replace(job, arguments=arguments))
-        except (TypeError, pickle.PicklingError) as error:
-            raise ValueError(
-                "An argument, such as a second model, can't be sent to workers. "
-                "Compute this table in a Run without workers= or scheduler=."
-            ) from error
+def _pickled(value: object) -> bytes:
+    try:
+        with own_code_by_value():
+            return cloudpickle.dumps(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise ValueError(
+            f"The verb or an argument, such as a second model, can't be sent to workers ({error}). "
+            "Compute this table in a Run without workers= or scheduler=."
+        ) from error

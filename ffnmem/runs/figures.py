@@ -15,37 +15,33 @@ from matplotlib.text import Text
 
 from ffnmem import plot
 from ffnmem.plot.theme import add_chinese
-from ffnmem.runs import manifest, store, tables
-from ffnmem.runs.keys import digest
+from ffnmem.runs import ledger, manifest, store, tables
+from ffnmem.runs.layout import figure_path
 
 DPI = 170
 FIRST_CJK = "\u2e80"
 
 
-def figure_path(folder: Path, name: str, suffix: str = "png") -> Path:
-    store.check_name(name)
-    return folder / "figures" / f"{name}.{suffix}"
-
-
-def save(folder: Path, name: str, drawn: Axes | Figure) -> None:
+def save(folder: Path, listed: manifest.Manifest, name: str, drawn: Axes | Figure) -> None:
     if not isinstance(drawn, Axes | Figure):
         raise ValueError(f"Expected a matplotlib Figure or Axes, not {type(drawn).__name__}.")
     figure: Any = drawn.get_figure(root=True)
     add_chinese(figure)
     try:
-        _write(figure, figure_path(folder, name), dpi=DPI)
+        ledger.write(folder, listed, figure_path(folder, name), _rendered(figure, "png", dpi=DPI))
         # Publishers want TrueType (42), but the Chinese font has PostScript outlines, which need Type 3.
         chinese = any(char >= FIRST_CJK for text in figure.findobj(Text) for char in text.get_text())
         with mpl.rc_context({"pdf.fonttype": 3 if chinese else 42}):
-            _write(figure, figure_path(folder, name, "pdf"), dpi=300, metadata={"CreationDate": None})
+            vector = _rendered(figure, "pdf", dpi=300, metadata={"CreationDate": None})
+        ledger.write(folder, listed, figure_path(folder, name, "pdf"), vector)
     finally:
         plt.close(figure)
 
 
-def _write(figure: Figure, path: Path, **options: Any) -> None:
+def _rendered(figure: Figure, kind: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=path.suffix[1:], bbox_inches="tight", **options)
-    store.write(path, buffer.getvalue())
+    figure.savefig(buffer, format=kind, bbox_inches="tight", **options)
+    return buffer.getvalue()
 
 
 def draw_and_record(
@@ -56,7 +52,7 @@ def draw_and_record(
     `arguments` has the positional ones by number. The recipe is a file of its own, since options such as a
     title can quote the data.
     """
-    save(folder, name, _call(folder, listed, draw, arguments))
+    save(folder, listed, name, _call(folder, listed, draw, arguments))
     named = arguments.get(0)
     source = {"table": [named, tables.hash_of(listed, named)]} if isinstance(named, str) else {}
     function = getattr(draw, "__name__", "")
@@ -68,9 +64,10 @@ def draw_and_record(
     except TypeError:
         return source
     files = {"json": plain.encode()} | {f"{key}.parquet": store.to_parquet(frames[key]) for key in frames}
-    for suffix, content in files.items():
-        store.write(figure_path(folder, name, suffix), content)
-    inputs = {suffix: digest(content) for suffix, content in files.items()}
+    inputs = {
+        suffix: ledger.write(folder, listed, figure_path(folder, name, suffix), content)
+        for suffix, content in files.items()
+    }
     return source | {"plot": function, "inputs": inputs}
 
 
@@ -91,13 +88,13 @@ def redraw(folder: Path, listed: manifest.Manifest, name: str) -> None:
         return
 
     def read(suffix: str) -> bytes:
-        return tables.read_checked(figure_path(folder, name, suffix), entry["inputs"][suffix])
+        return ledger.read_checked(figure_path(folder, name, suffix), entry["inputs"][suffix])
 
     arguments = {
         key: store.from_parquet(read(f"{key}.parquet")) if f"{key}.parquet" in entry["inputs"] else value
         for key, value in json.loads(read("json"))
     }
-    save(folder, name, _call(folder, listed, getattr(plot, entry["plot"]), arguments))
+    save(folder, listed, name, _call(folder, listed, getattr(plot, entry["plot"]), arguments))
 
 
 def _call(

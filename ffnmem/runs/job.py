@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +13,6 @@ import pandas as pd
 from ffnmem.facts.corpus import read_corpus
 from ffnmem.facts.fact import Fact, as_facts
 from ffnmem.runs import store
-from ffnmem.runs.keys import file_digest
 from ffnmem.runs.notices import SKIPPED, Notices, held_back
 from ffnmem.splitting import Splitting, splitting_of
 from ffnmem.validation import NothingToRun
@@ -67,6 +65,11 @@ class Job:
             return [value]
         return list(value.itertuples()) if isinstance(value, pd.DataFrame) else list(value)
 
+    def size(self) -> int:
+        """The number of items in an input that is no stream, whether or not it is split."""
+        value = self.arguments[self.over]
+        return len(value) if isinstance(value, list | tuple | pd.DataFrame) else 1
+
     def piece(self, start: int, items: list[Any]) -> Any:
         """The items from `start` on, in the form in which the verb takes them."""
         value = self.arguments[self.over]
@@ -93,23 +96,13 @@ class Job:
         return rules.finish(model, merged, self.arguments) if rules.finish else merged
 
     def identity(self) -> dict[str, Any]:
-        """The arguments as they are hashed: a corpus file by its content, and a stream chunk by chunk."""
-        arguments = dict(self.arguments)
-        for name in {"corpus", self.over} & arguments.keys():
-            if is_file(arguments[name]):
-                arguments[name] = file_digest(Path(arguments[name]).expanduser())
-            elif name == self.over and self.splitting.stream and not isinstance(arguments[name], Sequence):
-                arguments[name] = "stream"
-        return dict(sorted(arguments.items()))
+        """The arguments as they are hashed. A stream that can be read only once is hashed chunk by chunk."""
+        once = self.splitting.stream and not isinstance(self.arguments[self.over], Sequence | os.PathLike)
+        return dict(sorted((self.arguments | ({self.over: None} if once else {})).items()))
 
     def _divisible(self) -> bool:
         value = self.arguments[self.over]
         return isinstance(value, list | tuple | pd.DataFrame) and len(value) > 0 and not self.splitting.whole
-
-
-def is_file(value: object) -> bool:
-    # Unlike Path.exists, os.path.exists doesn't raise on a text that is too long to be a name.
-    return isinstance(value, str | os.PathLike) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
 def make_job(verb: Callable[..., Any], model: Any, values: Sequence[Any], options: dict[str, Any]) -> Job:
@@ -132,7 +125,7 @@ def make_job(verb: Callable[..., Any], model: Any, values: Sequence[Any], option
         # A generator can be read only once, and every chunk needs it.
         if name == over and rules.stream:
             continue
-        if isinstance(value, Iterator) or (name == over and _is_collection(value)):
+        if isinstance(value, Iterator) or (name == over and not rules.whole and _is_collection(value)):
             arguments[name] = list(value)
     given = arguments[over]
     if isinstance(given, list) and not rules.stream and any(isinstance(item, Fact) for item in given):

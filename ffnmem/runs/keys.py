@@ -1,143 +1,102 @@
-"""Hashes of what a result depends on. They follow content, so they agree across processes and machines."""
+"""The hash of all that a value can reach, as cloudpickle finds it, made the same in every process."""
 
-import dataclasses
-import dis
 import os
-import pickle
-from collections.abc import Iterator, Mapping, Set
+import sys
+import uuid
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from types import CodeType, FunctionType
+from functools import cached_property
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
+import cloudpickle
 import pandas as pd
 import xxhash
 
 from ffnmem.facts.fact import Fact
+from ffnmem.runs.installation import is_own, own_code_by_value, version_of
+from ffnmem.runs.paths import named_path, path_digest
 
-_SCALARS = (str, bytes, int, float, type(None), os.PathLike, range)
-_DATA = (*_SCALARS, tuple, list, dict, Set, pd.DataFrame, pd.Series, np.ndarray, np.generic)
-_MUTATORS = {"append", "extend", "add", "update", "pop", "setdefault"}
+UNHASHABLE = "once_"
+# A dataclass's docstring shows addresses, and the submodules are whichever happen to be imported.
+_INCIDENTAL = {"__doc__", "__firstlineno__", "__slotnames__", "_cloudpickle_submodules"}
+_CODE = ("code", "names", "varnames", "freevars", "argcount", "flags", "exceptiontable")
 
 
 def digest(value: object) -> str:
+    """A value that can't be pickled gets a new hash each time, so that nothing is reused on its account."""
+    with own_code_by_value(), suppress(Exception):  # An object's own __reduce__ may raise anything.
+        return _hash(value)
+    return UNHASHABLE + uuid.uuid4().hex[:16]
+
+
+def _hash(value: object) -> str:
     hasher = xxhash.xxh3_64()
-    for piece in _pieces(value, ()):
-        hasher.update(piece if isinstance(piece, bytes) else piece.encode(errors="surrogatepass"))
-        hasher.update(b"\0")
+    _Canonical(SimpleNamespace(write=hasher.update)).dump(value)
     return hasher.hexdigest()
 
 
-def file_digest(path: Path) -> str:
-    """The hash of a file's content, or of the contents of all the files in a folder."""
-    hasher = xxhash.xxh3_64()
-    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                hasher.update(block)
-    return hasher.hexdigest()
+class _Canonical(cloudpickle.Pickler):
+    """A pickle that is never loaded. It holds content, and no address, line number or order of a set."""
 
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream, protocol=4)
+        self.fast = True  # Equal values are written alike, whether or not they are one object.
+        self._seen: dict[int, tuple[int, object]] = {}
 
-@cache
-def code_digest() -> str:
-    """The hash of the package's code and data, less the figures and pages, which compute no table.
+    def persistent_id(self, value: Any) -> object:
+        """What stands for a value whose own pickle says too little or too much, or else None."""
+        if isinstance(value, str | os.PathLike):
+            return (path := named_path(value)) and f"{value!r} {path_digest(path)}"
+        if isinstance(value, set | frozenset):
+            return sorted(map(_hash, value))
+        if type(value) is Fact:
+            return repr(value)
+        if isinstance(value, CodeType):
+            return value.co_consts, repr([getattr(value, f"co_{part}") for part in _CODE])
+        if not hasattr(value, "__dict__"):
+            return None
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value
+        return _content(value)
 
-    An install from git changes more often than its version does.
-    """
-    package = Path(__file__).parents[1]
-    paths = [*package.rglob("*.py"), *package.glob("facts/data/[!.]*")]
-    return digest(sorted(path.read_text("utf-8") for path in paths if path.parent != package / "plot"))
-
-
-def _pieces(value: Any, callers: tuple[FunctionType, ...]) -> Iterator[str | bytes]:
-    if isinstance(value, bytes):
-        yield value
-    elif isinstance(value, np.generic):
-        yield repr(value.item())
-    elif isinstance(value, (*_SCALARS, Fact)):
-        yield repr(value)
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        yield from (f"{value.dtype}{value.shape}", value.tobytes())
-    elif isinstance(value, Set):
-        yield from sorted(map(digest, value))
-    elif isinstance(value, FunctionType):
-        if value not in callers:
-            yield from _pieces(_behaviour(value), (*callers, value))
-    elif isinstance(value, list | tuple):
-        yield f"[{len(value)}"
-        for member in value:
-            yield from _pieces(member, callers)
-    else:
-        yield from _pieces([type(value).__name__, _content(value)], callers)
+    def reducer_override(self, value: Any) -> Any:
+        """Functions and classes: a library's by name and version, and the user's as cloudpickle has them."""
+        if not isinstance(value, type | FunctionType) or value is tuple:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) == 2:
+            return tuple, (f"{value.__module__}:{value.__qualname__} {version_of(value.__module__)}",)
+        members = {
+            name: member for part in reduced[2] for name, member in part.items() if name not in _INCIDENTAL
+        }
+        # The last two arguments that make a class hold a random id.
+        return tuple, (reduced[1][:-2] if isinstance(value, type) else value.__code__, members)
 
 
 def _content(value: Any) -> object:
+    if isinstance(value, ModuleType):
+        members = {name: member for name, member in vars(value).items() if not name.startswith("__")}
+        return members if is_own(value) else f"{value.__name__} {version_of(value.__name__)}"
+    if callable(getattr(type(value), "fingerprint", None)):
+        return [value.fingerprint()]
     if isinstance(value, pd.DataFrame):
         columns = value.reset_index(allow_duplicates=True).items()
-        return [value.attrs, *((name, column.to_numpy()) for name, column in columns)]
+        return [value.attrs, list(value.columns.names), *((name, _cells(column)) for name, column in columns)]
     if isinstance(value, pd.Series):
-        return value.to_frame()
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if callable(getattr(value, "fingerprint", None)):
-        return value.fingerprint()
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if hasattr(value, "__wrapped__"):
-        return value.__wrapped__
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"A {type(value).__name__} can't be hashed, so a verb in a run can't take it as an option, "
-            "nor use it from outside. Give the verb plain values."
-        ) from error
+        return [value.to_frame()]
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        content = value.detach().cpu().flatten().contiguous().view(torch.uint8)
+        return str(value.dtype), value.shape, content.numpy()
+    if isinstance(value, cached_property):
+        return [value.func]
+    if "__wrapped__" in vars(value) and not isinstance(value, FunctionType):
+        return [value.__wrapped__]  # `functools.cache` pickles by name.
+    return None
 
 
-def _behaviour(function: FunctionType) -> list[object]:
-    """A function's code, with the data and the functions that it takes from its closure and its module."""
-    code = function.__code__
-    identity: list[object] = [function.__module__, function.__qualname__, code]
-    if (function.__module__ or "").partition(".")[0] == "ffnmem":
-        return identity  # `code_digest` stands for the rest, which includes caches.
-    closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    scope = dict(function.__globals__)
-    for name, cell in closure:
-        with suppress(ValueError):  # not assigned yet
-            scope[name] = cell.cell_contents
-    read, changed = _names(code)
-    for name in sorted((read - changed) & scope.keys()):
-        value = scope[name]
-        if isinstance(value, FunctionType):
-            if value.__module__ == function.__module__ or name in code.co_freevars:
-                identity.append((name, value))
-        elif isinstance(value, _DATA) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-            identity.append((name, value))
-    return [*identity, function.__defaults__, function.__kwdefaults__]
-
-
-def _names(code: CodeType) -> tuple[set[str], set[str]]:
-    """The outer names that code reads, and those it changes: a counter or a cache is no input."""
-    read, changed = set(), set()
-    steps = list(dis.get_instructions(code))
-    for index, step in enumerate(steps):
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            changed.add(step.argval)
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            read.add(step.argval)
-            method, item = steps[index + 1], steps[min(index + 2, len(steps) - 1)]
-            if (method.opname in ("LOAD_ATTR", "LOAD_METHOD") and method.argval in _MUTATORS) or (
-                item.opname == "STORE_SUBSCR" or (item.opname, item.arg) == ("COPY", 2)
-            ):
-                changed.add(step.argval)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            inner_read, inner_changed = _names(inner)
-            read, changed = read | inner_read, changed | inner_changed
-    return read, changed
+def _cells(column: pd.Series) -> object:
+    if column.dtype in ("str", "category"):
+        coded = pd.Categorical(column)
+        return str(column.dtype), coded.codes, list(coded.categories), coded.ordered
+    return str(column.dtype), column.to_numpy()

@@ -2,26 +2,25 @@
 
 import json
 import math
-import platform
 import re
 import subprocess
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from functools import cache
-from importlib.metadata import version
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import ffnmem
 from ffnmem.runs import store
+from ffnmem.runs.installation import versions
 from ffnmem.runs.keys import digest
 
 FORMAT = 1
-PACKAGES = ("torch", "transformers", "transformer-lens", "pandas", "numpy")
 
 Manifest = dict[str, Any]
-_SHAPE = {"results": dict, "figures": dict, "blocks": dict, "report": dict, "environment": dict}
+SHOWN = ("results", "figures", "blocks", "report")
+_PARTS = (*SHOWN, "environment", "files")
 _PLAIN_WORD = re.compile(r"(?!hf_)[A-Za-z0-9_-]{0,24}")
 _PRIVATE_OPTION = re.compile(r"(^|_)(token|key|secret|password|user|username|auth)$", re.IGNORECASE)
 
@@ -30,7 +29,7 @@ def read(folder: Path) -> Manifest:
     """The folder's manifest, or an empty one if it has none."""
     path = folder / "manifest.json"
     if not path.exists():
-        return {"format": FORMAT} | {part: kind() for part, kind in _SHAPE.items()}
+        return {"format": FORMAT} | {part: {} for part in _PARTS}
     try:
         manifest = json.loads(path.read_bytes())
         found = manifest["format"]
@@ -38,8 +37,9 @@ def read(folder: Path) -> Manifest:
         raise damaged(path) from error
     if found != FORMAT:
         raise ValueError(f"{path} has format {found!r}, but ffnmem {ffnmem.__version__} reads only {FORMAT}.")
+    manifest.setdefault("files", {})  # The format doesn't require it.
     if not (
-        all(_holds(manifest, part, kind) for part, kind in _SHAPE.items())
+        all(_holds(manifest, part, dict) for part in _PARTS)
         and all(_holds(result, "tables", dict) for result in manifest["results"].values())
         and isinstance(sections := manifest["report"].get("sections", []), list)
         and all(_holds(section, "show", list) for section in sections)
@@ -65,6 +65,26 @@ def editing(folder: Path) -> Iterator[Manifest]:
         manifest = read(folder)
         yield manifest
         store.write(folder / "manifest.json", as_json(manifest))
+
+
+def entries(listed: Manifest) -> set[tuple[str, str]]:
+    """All that the report shows, each as its part of the manifest and its name."""
+    return {(part, name) for part in SHOWN for name in listed[part]}
+
+
+def unlist(listed: Manifest, unwanted: set[tuple[str, str]]) -> None:
+    """Take entries out, and out of the sections that show them."""
+    before = _showable(listed)
+    for part, name in unwanted:
+        listed[part].pop(name, None)
+    gone = before - _showable(listed)
+    for section in listed["report"].get("sections", []):
+        section["show"] = [name for name in section["show"] if name not in gone]
+
+
+def _showable(listed: Manifest) -> set[str]:
+    tables = (name for result in listed["results"].values() for name in result["tables"])
+    return {*listed["results"], *tables, *listed["figures"], *listed["blocks"]}
 
 
 def as_json(value: object) -> bytes:
@@ -103,16 +123,11 @@ def describe(value: Any, name: str = "") -> Any:
 
 
 def environment() -> dict[str, Any]:
-    return {"ffnmem": ffnmem.__version__, **_installation(Path.cwd())}
-
-
-@cache
-def _installation(working_folder: Path) -> dict[str, Any]:
     checkout = Path(ffnmem.__file__).parents[1]
     return {
-        "python": platform.python_version(),
-        **{package: version(package) for package in PACKAGES},
-        "git_commit": _commit(working_folder),
+        "ffnmem": ffnmem.__version__,
+        **versions(),
+        "git_commit": _commit(Path.cwd()),
         "ffnmem_git_commit": _commit(checkout) if (checkout / ".git").exists() else None,
     }
 

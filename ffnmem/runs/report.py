@@ -8,8 +8,9 @@ from typing import Any
 
 import jinja2
 
-from ffnmem.reports.pages import SIGNATURE, as_base64, render
-from ffnmem.runs import manifest, store, tables
+from ffnmem.reports.pages import as_base64, render
+from ffnmem.runs import ledger, manifest, tables
+from ffnmem.runs.layout import block_path, figure_path
 
 PAGE_ROWS = 1000
 
@@ -21,8 +22,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
     folder = Path(folder).expanduser()
     if not (folder / "manifest.json").is_file():
         raise ValueError(f"{folder} is not a run folder: it has no manifest.json.")
-    with store.locked(folder):
-        listed = manifest.read(folder)
+    with manifest.editing(folder) as listed:
         try:
             figures.refresh(folder, listed)
             for name in listed["figures"]:
@@ -32,28 +32,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
             raise manifest.damaged(folder / "manifest.json") from error
 
 
-def check_readme(folder: Path) -> None:
-    readme = folder / "README.md"
-    if readme.is_file() and SIGNATURE.encode() not in readme.read_bytes():
-        raise ValueError(f"A report would replace {readme}, which ffnmem didn't write. Use another folder.")
-
-
-def check_own(folder: Path) -> None:
-    """Refuse a folder that no run has used, if it holds what a run would write over."""
-    check_readme(folder)
-    if not any((folder / name).exists() for name in ("manifest.json", "chunks", "README.md")):
-        for name in ("report.html", "tables", "summaries", "figures", "blocks"):
-            if (path := folder / name).is_file() or any(path.glob("*")):
-                raise ValueError(f"A run would write over {path}, which no run made. Use another folder.")
-
-
-def block_path(folder: Path, name: str) -> Path:
-    store.check_name(name)
-    return folder / "blocks" / f"{name}.html"
-
-
 def write_pages(folder: Path, listed: manifest.Manifest) -> Path:
-    check_readme(folder)
     context = {
         "title": listed["report"].get("title", "ffnmem report"),
         "findings": listed["report"].get("findings", []),
@@ -62,8 +41,8 @@ def write_pages(folder: Path, listed: manifest.Manifest) -> Path:
         "environment": {name: value for name, value in listed["environment"].items() if value},
     }
     readme, page = render(context)
-    store.write(folder / "README.md", readme.encode())
-    store.write(folder / "report.html", page.encode())
+    ledger.write(folder, listed, folder / "README.md", readme.encode())
+    ledger.write(folder, listed, folder / "report.html", page.encode())
     return folder / "report.html"
 
 
@@ -87,8 +66,7 @@ def _sections(folder: Path, listed: manifest.Manifest) -> list[dict[str, Any]]:
 
 def _figures(folder: Path, listed: manifest.Manifest) -> Iterable[dict[str, Any]]:
     for name in listed["figures"]:
-        store.check_name(name)
-        path = folder / "figures" / f"{name}.png"
+        path = figure_path(folder, name)
         if not path.is_file():
             raise ValueError(f"{path} is missing. Run the analysis again: finished chunks are reused.")
         yield {"kind": "figure", "name": name, "png": as_base64(path.read_bytes())}
@@ -96,7 +74,7 @@ def _figures(folder: Path, listed: manifest.Manifest) -> Iterable[dict[str, Any]
 
 def _blocks(folder: Path, listed: manifest.Manifest) -> Iterable[dict[str, Any]]:
     for name, entry in listed["blocks"].items():
-        content = tables.read_checked(block_path(folder, name), entry["hash"])
+        content = ledger.read_checked(block_path(folder, name), entry["hash"])
         yield {"kind": "block", "name": name, "html": content.decode()}
 
 

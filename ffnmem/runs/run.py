@@ -1,18 +1,23 @@
 """`Run`: a folder in which tables are computed resumably, and reported."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 import ffnmem
 from ffnmem.reports.pages import Section, paragraphs
-from ffnmem.runs import chunks, manifest, store, tables
-from ffnmem.runs.job import make_job
-from ffnmem.runs.keys import code_digest, digest
-from ffnmem.runs.report import block_path, check_own, write_pages
+from ffnmem.runs import chunks, layout, ledger, manifest, source, store, tables
+from ffnmem.runs.installation import version_of, versions
+from ffnmem.runs.job import Job, make_job
+from ffnmem.runs.keys import UNHASHABLE, digest
+from ffnmem.runs.report import write_pages
 from ffnmem.validation import check_count
+
+log = logging.getLogger(__name__)
 
 
 class Run:
@@ -20,48 +25,64 @@ class Run:
 
     `workers=N` computes on N local processes and `scheduler=ADDRESS` on a dask.distributed cluster. They are
     started or joined at first need, and let go by `close()`, at the end of a `with` block, or at exit.
+    `security` is the `distributed.Security` with which to join the scheduler.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, workers: int | None = None, scheduler: str | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        workers: int | None = None,
+        scheduler: str | None = None,
+        security: Any = None,
     ) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        self._executor = _executor(workers, scheduler)
-        check_own(self.folder)
-        with manifest.editing(self.folder):
-            # A folder that can't be used is refused before any work, and one that can is marked as a run's.
-            (self.folder / "chunks").mkdir(exist_ok=True)
+        self._executor = _executor(workers, scheduler, security)
+        self._obsolete: set[Path] = set()
+        # A folder that can't be used is refused before any work, and one that can is marked as a run's.
+        ledger.check_own(self.folder)
+        with manifest.editing(self.folder) as listed:
+            # What earlier runs left in the report, and this one hasn't made again.
+            self._inherited = manifest.entries(listed)
+            self._earlier_models = {
+                name: result["model"].get("fingerprint")
+                for name, result in listed["results"].items()
+                if "model" in result
+            }
 
     def table(self, name: str, verb: Callable[..., Any], model: Any, *inputs: Any, **options: Any) -> Any:
         """Return `verb(model, *inputs, **options)`, computed in saved chunks, and save it as `name`.
 
-        Chunks are reused only while the verb, the weights, the input, the options and ffnmem's code are
-        the same. `ffnmem.splitting` says how a verb is split.
+        Chunks are reused only while the model, the arguments, all that the verb can reach and the software
+        are the same. `ffnmem.splitting` says how a verb is split.
         """
-        store.check_name(name)
+        layout.check_name(name)
         if not hasattr(model, "fingerprint"):
             raise ValueError(f"Expected a model from load_model, not {type(model).__name__}.")
         job = make_job(verb, model, inputs, options)
         about, arguments = manifest.describe_model(model), job.identity()
-        data_hash = digest(arguments.pop(job.over))
-        key = digest([code_digest(), job.verb, about["fingerprint"], about["dtype"], data_hash, arguments])
+        key = self._key(job, about)
+        if key.startswith(UNHASHABLE):
+            log.warning("%s: the verb or an argument holds what can't be pickled, so it can't resume.", name)
+        count, data_hash = job.size(), digest(arguments.pop(job.over))
         folder = self.folder / "chunks" / key
         with store.locked(folder):
             finished = chunks.complete(job, model, folder, self._executor, name)
             result = job.merge(model, map(store.unpack, finished.paths))
         if job.splitting.stream:
-            data_hash = finished.stream_hash
+            count, data_hash = finished.count, finished.stream_hash
         provenance = {
             "verb": getattr(job.verb, "__name__", type(job.verb).__name__),
             "model": about,
-            "data": {"argument": job.over, "count": finished.count, "hash": data_hash},
+            "data": {"argument": job.over, "count": count, "hash": data_hash},
             "options": _described(arguments),
             "ffnmem": ffnmem.__version__,
+            "versions": versions(),
             "chunks": f"chunks/{key}",
         }
         if finished.devices:
             about["device"] = ", ".join(sorted(finished.devices))
-        tables.publish(self.folder, name, result, provenance, summary=False)
+        self._publish(name, result, provenance | {"summary": False})
         return result
 
     def save(self, name: str, table: Any, *, summary: bool = False, model: Any = None, **options: Any) -> Any:
@@ -72,9 +93,7 @@ class Run:
         if not tables.tables_of(name, table):
             raise ValueError(f"{name!r} holds no table. Save numbers as pandas.Series({{name: number}}).")
         provenance = {} if model is None else {"model": manifest.describe_model(model)}
-        tables.publish(
-            self.folder, name, table, provenance | {"options": _described(options)}, summary=summary
-        )
+        self._publish(name, table, provenance | {"options": _described(options), "summary": summary})
         return table
 
     def figure(self, name: str, figure: Any, *data: Any, **options: Any) -> None:
@@ -92,8 +111,9 @@ class Run:
                     self.folder, listed, name, figure, arguments
                 )
             else:
-                figures.save(self.folder, name, figure)
+                figures.save(self.folder, listed, name, figure)
                 listed["figures"][name] = {}
+        self._inherited.discard(("figures", name))
 
     def html(self, name: str, block: Any) -> None:
         """Add HTML, or an object with `_repr_html_`, to the page. Its texts must be escaped already."""
@@ -101,17 +121,23 @@ class Run:
             raise ValueError(f"Expected HTML, or an object that a notebook shows, not {block!r:.80}.")
         content = (block if isinstance(block, str) else block._repr_html_()).encode()
         with manifest.editing(self.folder) as listed:
-            store.write(block_path(self.folder, name), content)
-            listed["blocks"][name] = {"hash": digest(content)}
+            path = layout.block_path(self.folder, name)
+            listed["blocks"][name] = {"hash": ledger.write(self.folder, listed, path, content)}
+        self._inherited.discard(("blocks", name))
 
     def forget(self, *names: str) -> None:
         """Take the tables, figures and blocks of these names out of the report. Their files stay."""
         with manifest.editing(self.folder) as listed:
-            for name in names:
-                for kind in ("results", "figures", "blocks"):
-                    listed[kind].pop(name, None)
-            for section in listed["report"].get("sections", []):
-                section["show"] = [name for name in section["show"] if name not in names]
+            manifest.unlist(listed, set(product(("results", "figures", "blocks"), names)))
+
+    def start_afresh(self) -> None:
+        """Empty the report. The next `report()` deletes the run's files that it doesn't show. Chunks stay."""
+        with manifest.editing(self.folder) as listed:
+            self._obsolete.update(
+                layout.listed_paths(self.folder, listed), ledger.written(self.folder, listed)
+            )
+            manifest.unlist(listed, manifest.entries(listed))
+        self._inherited = set()
 
     def report(
         self,
@@ -124,19 +150,24 @@ class Run:
         `findings` are opening paragraphs of plain text. Whatever no section shows comes after the sections.
         An argument that is left out keeps its last value.
         """
+        given: dict[str, Any] = {} if title is None else {"title": title}
+        if findings is not None:
+            given["findings"] = paragraphs(findings)
+        if sections is not None:
+            given["sections"] = [_described_section(section) for section in sections]
         with manifest.editing(self.folder) as listed:
-            if title is not None:
-                listed["report"]["title"] = title
-            if findings is not None:
-                listed["report"]["findings"] = paragraphs(findings)
-            if sections is not None:
-                listed["report"]["sections"] = [_described_section(section) for section in sections]
+            listed["report"] |= given
             if any("table" in entry for entry in listed["figures"].values()):
                 from ffnmem.runs import figures
 
                 figures.refresh(self.folder, listed)
             listed["environment"] = listed["environment"] or manifest.environment()
-            return write_pages(self.folder, listed)
+            page = write_pages(self.folder, listed)
+            for path in self._obsolete.difference(layout.listed_paths(self.folder, listed)):
+                ledger.remove(self.folder, listed, path)
+        self._obsolete = set()
+        self._inherited -= {("report", part) for part in given}
+        return page
 
     def close(self) -> None:
         self._executor.close()
@@ -146,6 +177,33 @@ class Run:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _key(self, job: Job, about: dict[str, Any]) -> str:
+        arguments = job.identity()
+        # An argument that is one word may name a folder. The run's own changes all the time.
+        words = [
+            Path(value) for value in arguments.values() if isinstance(value, str) and value[:1].isalnum()
+        ]
+        folders = [word for word in words if not self.folder.is_relative_to(word.absolute())]
+        software = [source.running(), versions(), list(map(version_of, versions()))]
+        model = [about[part] for part in ("name", "fingerprint", "dtype")]
+        return digest([software, model, job.verb, arguments, folders])
+
+    def _publish(self, name: str, result: Any, provenance: dict[str, Any]) -> None:
+        with manifest.editing(self.folder) as listed:
+            tables.publish(self.folder, listed, name, result, provenance)
+            another = "model" in provenance and self._is_another(provenance["model"]["fingerprint"], name)
+            self._inherited.discard(("results", name))
+            if another and self._inherited:
+                log.warning("The report in %s was of another model, so it starts anew.", self.folder)
+                manifest.unlist(listed, self._inherited)
+                self._inherited = set()
+
+    def _is_another(self, fingerprint: str, name: str) -> bool:
+        """Whether the report still shows earlier models, and this one takes the place of one or is new."""
+        earlier = self._earlier_models
+        known = [earlier[name]] if name in earlier else earlier.values()
+        return fingerprint not in known and any(("results", title) in self._inherited for title in earlier)
 
 
 def _described(options: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +216,9 @@ def _described_section(section: Section) -> dict[str, Any]:
     return asdict(section)
 
 
-def _executor(workers: int | None, scheduler: str | None) -> chunks.Executor:
+def _executor(workers: int | None, scheduler: str | None, security: Any) -> chunks.Executor:
+    if security is not None and scheduler is None:
+        raise ValueError("security= goes with scheduler=. Local workers get a certificate of their own.")
     if workers is None and scheduler is None:
         return chunks.InProcess()
     if workers is not None:
@@ -169,4 +229,4 @@ def _executor(workers: int | None, scheduler: str | None) -> chunks.Executor:
         from ffnmem.runs.cluster import Cluster
     except ModuleNotFoundError as error:
         raise ValueError("Workers need dask.distributed: pip install 'ffnmem[cluster]'.") from error
-    return Cluster(workers, scheduler)
+    return Cluster(workers, scheduler, security)

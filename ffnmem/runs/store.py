@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 import uuid
 import zipfile
@@ -19,10 +18,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
+import xxhash
 from filelock import FileLock, Timeout
 
 from ffnmem.splitting import parts_of
 from ffnmem.validation import NothingToRun
+
+LOCK = ".ffnmem.lock"
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +62,8 @@ def write(path: Path, content: bytes) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes out of a folder. The system releases the lock when its holder dies."""
-    lock = FileLock(folder / ".lock")
-    with writing(folder / ".lock"):
+    lock = FileLock(folder / LOCK)
+    with writing(folder / LOCK):
         try:
             lock.acquire(timeout=5)
         except Timeout:
@@ -73,9 +75,9 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w .+=-]{0,59}", name):
-        raise ValueError(f"{name!r} can't name a file. Use up to 60 letters, digits, spaces and _ - . + =")
+def checksum(content: bytes) -> str:
+    """The hash by which a manifest knows a file. It is part of the folder's format."""
+    return xxhash.xxh3_64_hexdigest(content + b"\0")
 
 
 def to_parquet(table: pd.DataFrame) -> bytes:

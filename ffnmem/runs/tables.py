@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from ffnmem.runs import manifest, store
-from ffnmem.runs.keys import digest
+from ffnmem.runs import ledger, manifest, store
+from ffnmem.runs.layout import table_path
 from ffnmem.splitting import is_numbered, parts_of
 
 log = logging.getLogger(__name__)
@@ -43,44 +43,32 @@ def _flat(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
     return table.astype(dict.fromkeys(ranges, "str"))
 
 
-def table_path(folder: Path, name: str, *, summary: bool) -> Path:
-    store.check_name(name)
-    return folder / ("summaries" if summary else "tables") / f"{name}.parquet"
-
-
-def publish(folder: Path, name: str, result: Any, provenance: dict[str, Any], *, summary: bool) -> None:
-    with manifest.editing(folder) as listed:
-        entries = {}
-        for title, table in tables_of(name, result).items():
-            path = table_path(folder, title, summary=summary)
-            content = store.to_parquet(table)
-            if path.exists() and (old := path.read_bytes()) != content:
-                kept = folder / "superseded" / f"{title}-{digest(old)}.parquet"
-                if not kept.exists():
-                    store.write(kept.with_suffix(".json"), manifest.as_json(listed["results"].get(name)))
-                    store.write(kept, old)
-                log.warning("The table %r has changed. The earlier one is kept as %s.", title, kept)
-            store.write(path.with_suffix(".csv"), store.to_csv(table))
-            store.write(path, content)
-            entries[title] = {"rows": len(table), "hash": digest(content)}
-        listed["results"][name] = provenance | {"summary": summary, "tables": entries}
-        listed["environment"] = manifest.environment()
+def publish(
+    folder: Path, listed: manifest.Manifest, name: str, result: Any, provenance: dict[str, Any]
+) -> None:
+    entries = {}
+    for title, table in tables_of(name, result).items():
+        path = table_path(folder, title, summary=provenance["summary"])
+        content = store.to_parquet(table)
+        if path.exists() and path.read_bytes() != content:
+            kept = ledger.set_aside(folder, path)
+            if not kept.with_suffix(".json").exists():
+                store.write(kept.with_suffix(".json"), manifest.as_json(listed["results"].get(name)))
+            log.warning("The table %r has changed. The earlier one is kept as %s.", title, kept)
+        ledger.write(folder, listed, path.with_suffix(".csv"), store.to_csv(table))
+        entries[title] = {"rows": len(table), "hash": ledger.write(folder, listed, path, content)}
+    listed["results"][name] = provenance | {"tables": entries}
+    listed["environment"] = manifest.environment()
 
 
 def load(folder: Path, listed: manifest.Manifest, name: str) -> pd.DataFrame:
     for result in listed["results"].values():
         if name in result["tables"]:
             path = table_path(folder, name, summary=result["summary"])
-            return store.from_parquet(read_checked(path, result["tables"][name]["hash"]))
+            return store.from_parquet(ledger.read_checked(path, result["tables"][name]["hash"]))
     raise ValueError(f"The run has no table named {name!r}.")
 
 
 def hash_of(listed: manifest.Manifest, name: str | None) -> str | None:
     entries = (result["tables"][name] for result in listed["results"].values() if name in result["tables"])
     return next((entry["hash"] for entry in entries), None)
-
-
-def read_checked(path: Path, expected: str) -> bytes:
-    if path.is_file() and digest(content := path.read_bytes()) == expected:
-        return content
-    raise ValueError(f"{path} is missing or has changed. Run the analysis again: finished chunks are reused.")

@@ -2,17 +2,16 @@
 
 import os
 import pickle
-import shutil
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from distributed import WorkerPlugin, get_worker
-
 import ffnmem
+from ffnmem.runs import source
+from ffnmem.runs.installation import versions
 from ffnmem.runs.job import Outcome
-from ffnmem.runs.keys import code_digest
+from ffnmem.runs.parcels import Parcel
 
 _models: dict[str, Any] = {}
 # A model's hooks belong to one call at a time, however many threads the worker has.
@@ -25,48 +24,47 @@ class ModelMissing(ValueError):
 
 @dataclass(frozen=True)
 class Order:
-    """A pickled job, and the model and code that it must be computed with."""
+    """A pickled job, and the model and software that it must be computed with.
+
+    A local worker is given the `working_folder`, and one that lacks the model is sent its `weights`.
+    """
 
     job: bytes
     name: str
     fingerprint: str
     recipe: dict[str, Any]
-    code: str
+    software: dict[str, str]
+    working_folder: Path | None
+    weights: Parcel | None = None
 
     @classmethod
-    def of(cls, model: Any, job: bytes, *, on_cpu: bool) -> Self:
+    def of(cls, model: Any, job: bytes, *, local: bool) -> Self:
+        on_cpu = local and model.device.type == "cpu"
         recipe = model.recipe | {"dtype": str(model.dtype), "device": "cpu" if on_cpu else None}
         if not Path(recipe["source"] or "").is_dir():
             recipe["revision"] = model.revision
-        return cls(job, model.name, model.fingerprint(), recipe, code_digest())
-
-
-class Checkpoint(WorkerPlugin):
-    """Puts an exported model's files on each worker's own disk."""
-
-    def __init__(self, fingerprint: str, files: dict[str, bytes]) -> None:
-        self.fingerprint, self.files = fingerprint, files
-        self.name = f"ffnmem-{fingerprint}-{os.urandom(4).hex()}"
-
-    def setup(self, worker: Any) -> None:
-        folder = Path(worker.local_directory, self.name)
-        folder.mkdir()
-        while self.files:
-            name, content = self.files.popitem()
-            (folder / name).write_bytes(content)
-
-    def teardown(self, worker: Any) -> None:
-        shutil.rmtree(Path(worker.local_directory, self.name), ignore_errors=True)
+        return cls(job, model.name, model.fingerprint(), recipe, _software(), Path.cwd() if local else None)
 
 
 def compute(order: Order, piece: bytes) -> Outcome:
-    if order.code != code_digest():
-        raise ValueError("A worker has another ffnmem. Install the same commit on every machine.")
+    for name, found in _software().items():
+        if found != (wanted := order.software.get(name)):
+            raise ValueError(f"A worker has {name} {found}, not {wanted}. Install the same on every machine.")
     with _turn:
+        if order.working_folder:
+            os.chdir(order.working_folder)
         if order.fingerprint not in _models:
             _models.clear()
             _models[order.fingerprint] = _load(order)
-        return pickle.loads(order.job).compute(_models[order.fingerprint], pickle.loads(piece))
+        model = _models[order.fingerprint]
+        model.name = order.name
+        return pickle.loads(order.job).compute(model, pickle.loads(piece))
+
+
+def _software() -> dict[str, str]:
+    """What a worker must share with the script. A build, such as CUDA's, and Python's patch may differ."""
+    releases = {name: version.partition("+")[0] for name, version in versions().items()}
+    return {"ffnmem": source.IMPORTED[:12]} | releases | {"python": releases["python"].rpartition(".")[0]}
 
 
 def _load(order: Order) -> Any:
@@ -74,18 +72,18 @@ def _load(order: Order) -> Any:
 
     if "FFNMEM_THREADS" in os.environ:
         torch.set_num_threads(int(os.environ["FFNMEM_THREADS"]))
-    worker = get_worker()
-    sent = [name for name in worker.plugins if name.startswith(f"ffnmem-{order.fingerprint}")]
-    recipe = dict(order.recipe)
-    if sent:
-        recipe["source"] = Path(worker.local_directory, sent[0])
+    sent: dict[str, Any] = {"source": order.weights.fetch()} if order.weights else {}
     try:
-        model = ffnmem.load_model(**recipe)
+        model = ffnmem.load_model(**order.recipe | sent)
     except ValueError as error:
+        # torch's allocator and mmap raise no class of their own on a CPU.
+        if isinstance(error.__cause__, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+            error
+        ):
+            raise ValueError(
+                f"A worker ran out of memory loading {order.name}. Use fewer workers, or give each more."
+            ) from None
         raise ModelMissing(f"A worker can't load the model. {error}") from None
     if model.fingerprint() != order.fingerprint:
-        raise ModelMissing(
-            "A worker's copy of the model differs. Install the same packages on every machine."
-        )
-    model.name = order.name
+        raise ModelMissing("A worker's copy of the model differs from the script's.")
     return model

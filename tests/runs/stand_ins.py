@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ffnmem import Fact, splits
+from ffnmem import Fact, Run, splits
 from ffnmem.splitting import seed_for
 
 FACTS = [Fact(f"第{n}个", f"answer {n}", relation=f"r{n // 7}") for n in range(40)]
@@ -30,3 +30,12 @@ def draw(model, facts, *, seed=0, **options):
     model.seen += facts
     values = [seed_for(seed + model.weights, fact.id) / 2**63 for fact in facts]
     return pd.DataFrame({"fact": [fact.id for fact in facts], "value": values, "ids": [[1, 2]] * len(facts)})
+
+
+def computed(folder, /, *, model=None, facts=FACTS, verb=draw, **options):
+    """How many facts a run had to compute. Its table must be the direct call's."""
+    model = model or StandIn()
+    table = Run(folder).table("t", verb, model, facts, **options)
+    count = len(model.seen)
+    pd.testing.assert_frame_equal(table, verb(model, facts, **options))
+    return count

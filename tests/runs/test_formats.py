@@ -34,3 +34,15 @@ def test_a_manifest_with_a_broken_entry_is_refused_before_any_work(folder, damag
     path.write_text(json.dumps(json.loads(path.read_bytes()) | damage))
     with pytest.raises(ValueError, match=r"manifest\.json is damaged"):
         ffnmem.Run(folder)
+
+
+def test_a_stored_run_takes_more_results_and_can_start_afresh(folder):
+    ffnmem.report(folder)
+    run = ffnmem.Run(folder)
+    run.html("more", "<p>More.</p>")
+    assert "A stored block." in run.report().read_text(encoding="utf-8")
+    run.start_afresh()
+    run.report()
+    assert not [
+        path for name in ("tables", "summaries", "figures", "blocks") for path in folder.glob(f"{name}/*")
+    ]

@@ -2,13 +2,11 @@ import errno
 import getpass
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import threading
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -17,20 +15,10 @@ from pandas.testing import assert_frame_equal
 
 import ffnmem
 from ffnmem import Fact, Run, splits
-from ffnmem.runs.keys import code_digest
 from ffnmem.validation import NothingToRun
-from tests.runs.stand_ins import FACTS, StandIn, draw
+from tests.runs.stand_ins import FACTS, StandIn, computed, draw
 
 DIRECT = draw(StandIn(), FACTS)
-
-
-def computed(folder, *, model=None, facts=FACTS, verb=draw, **options):
-    """How many facts a run had to compute."""
-    model = model or StandIn()
-    table = Run(folder).table("t", verb, model, facts, **options)
-    count = len(model.seen)
-    assert_frame_equal(table, verb(model, facts, **options))
-    return count
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bert"])
@@ -98,44 +86,12 @@ def test_a_change_reuses_nothing_and_destroys_nothing(tmp_path, change, caplog):
     assert computed(tmp_path, seed=0) == 0
 
 
-@pytest.mark.parametrize(
-    ("changed", "again"),
-    [("model/engine.py", len(FACTS)), ("facts/data/names.csv", len(FACTS)), ("plot/theme.py", 0)],
-)
-def test_chunks_belong_to_the_code_that_computed_them(tmp_path, monkeypatch, changed, again):
-    computed(tmp_path / "run")
-    package = shutil.copytree(Path(ffnmem.__file__).parent, tmp_path / "ffnmem")
-    (package / changed).write_text("# another commit")
-    monkeypatch.setattr("ffnmem.runs.keys.__file__", str(package / "runs/keys.py"))
-    monkeypatch.setattr("ffnmem.runs.run.code_digest", code_digest.__wrapped__)
-    assert computed(tmp_path / "run") == again
-
-
 def test_a_verb_that_shares_work_gets_enough_facts_at_a_time(tmp_path):
     @ffnmem.splits(fewest=5)
     def sizes(model, facts):
         return draw(model, facts).assign(size=len(facts))
 
     assert Run(tmp_path).table("t", sizes, StandIn(), FACTS)["size"].iloc[0] == 5
-
-
-def test_options_and_closures_count_by_content(tmp_path):
-    def closed_over(seeds):
-        return lambda model, facts: draw(model, facts, seed=seeds[0])
-
-    corpus = tmp_path / "corpus.txt"
-
-    def with_corpus(text):
-        corpus.write_text(text)
-        return {"corpus": corpus}
-
-    for options in (
-        lambda n: {"verb": closed_over([n])},
-        lambda n: {"verb": partial(draw, seed=n)},
-        lambda n: {"neurons": pd.DataFrame({"neuron": [*range(5000), n], "fact": "a"})},
-        lambda n: with_corpus(f"text {n}"),
-    ):
-        assert [computed(tmp_path, **options(n)) for n in (1, 2, 1)] == [len(FACTS), len(FACTS), 0]
 
 
 def test_runs_in_one_folder_share_the_work(tmp_path):
@@ -191,10 +147,12 @@ def test_mistakes_are_named(tmp_path):
     (tmp_path / "README.md").write_text("Mine.")
     run = Run(tmp_path / "run")
     for mistake, message in [
-        (lambda: Run(tmp_path), "didn't write"),
+        (lambda: Run(tmp_path), "no run made"),
         (lambda: Run(tmp_path / "README.md" / "run"), "Can't write"),
         (lambda: Run(run.folder, workers=0), "workers must be"),
         (lambda: Run(run.folder, workers=2, scheduler="tcp://127.0.0.1:1"), "not both"),
+        (lambda: Run(run.folder, security=object()), "goes with scheduler"),
+        (lambda: Run(run.folder, scheduler="tls://127.0.0.1:1", security="key.pem"), "distributed.Security"),
         (lambda: run.table("../t", draw, StandIn(), FACTS), "can't name a file"),
         (lambda: run.table("t", draw, "gpt2", FACTS), "load_model"),
         (lambda: run.table("t", lambda model, facts: 1, StandIn(), FACTS), "must return a DataFrame"),
@@ -262,6 +220,10 @@ def test_an_undeclared_verb_is_run_whole(tmp_path):
         return draw(model, facts)[["value"]].mean().to_frame("mean")
 
     assert computed(tmp_path, verb=average) == len(FACTS)
+    assert json.loads((tmp_path / "manifest.json").read_bytes())["results"]["t"]["data"]["count"] == len(
+        FACTS
+    )
+    computed(tmp_path, verb=lambda model, series: series.to_frame("v"), facts=pd.Series({"a": 1, "b": 2}))
 
 
 def test_facts_without_rows_are_merged_saved_and_hashed(tmp_path):
@@ -341,14 +303,6 @@ def test_a_table_too_large_for_memory_is_refused_after_a_few_facts(tmp_path, mon
     with pytest.raises(ValueError, match=f"about {len(FACTS)} rows"):
         Run(tmp_path).table("t", draw, model, FACTS)
     assert len(model.seen) < len(FACTS)
-
-
-@pytest.mark.parametrize("name", ["report.html", "tables/scores.csv"])
-def test_a_folder_with_someone_elses_results_is_refused(tmp_path, name):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text("mine")
-    with pytest.raises(ValueError, match="no run made"):
-        Run(tmp_path)
 
 
 def test_saving_loses_no_numbers(tmp_path):

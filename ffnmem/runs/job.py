@@ -82,7 +82,7 @@ class Job:
     def merge(self, model: Any, results: Iterable[Any]) -> Any:
         rules = self.splitting
         kept: list[Any] = []
-        nothing = NothingToRun(f"There is nothing in {self.over}.")
+        nothing = None
         for result in results:
             if isinstance(result, NothingToRun):
                 nothing = result
@@ -91,8 +91,18 @@ class Job:
             else:
                 kept.append(result)
         if not kept:
-            raise nothing
+            raise nothing or NothingToRun(f"There is nothing in {self.over}.")
         merged = kept[0] if rules.stream or rules.whole else rules.merge(kept, self.arguments)
+        if (
+            nothing
+            and isinstance(merged, pd.DataFrame)
+            and "fact" in merged
+            and {"neuron", "head"} & {*merged}
+        ):
+            # A chunk with no usable prompt has no table on which to list its facts.
+            having = set(merged["fact"])
+            ids = [item.id for item in self.items() if isinstance(item, Fact)]
+            merged.attrs["facts_without_rows"] = [str(name) for name in ids if name not in having]
         return rules.finish(model, merged, self.arguments) if rules.finish else merged
 
     def identity(self) -> dict[str, Any]:

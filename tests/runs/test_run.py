@@ -242,6 +242,17 @@ def test_facts_without_rows_are_merged_saved_and_hashed(tmp_path):
     assert computed(tmp_path, neurons=direct) == len(FACTS)
 
 
+def test_the_facts_of_a_chunk_with_nothing_to_run_have_no_rows(tmp_path):
+    @splits()
+    def neurons(model, facts):
+        if facts == FACTS[:1]:
+            raise NothingToRun("No prompt is usable.")
+        return draw(model, facts).assign(layer=0, neuron=1)
+
+    table = Run(tmp_path).table("t", neurons, StandIn(), FACTS[:2])
+    assert table.attrs == {"facts_without_rows": [FACTS[0].id]}
+
+
 def test_a_table_splits_by_rows(tmp_path):
     @splits()
     def doubled(model, neurons):

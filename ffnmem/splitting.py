@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from ffnmem.units import WITHOUT_ROWS
+
 Arguments = Mapping[str, Any]
 """All of a call's arguments but the model, by name, with the defaults filled in."""
 
@@ -80,8 +82,8 @@ def _stack(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 def _merged_attrs(chunks: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
     """The attributes on which the chunks agree, and the facts that got no row in any chunk's table."""
     merged = {name: value for name, value in chunks[0].items() if all(c.get(name) == value for c in chunks)}
-    if lists := [attrs["facts_without_rows"] for attrs in chunks if "facts_without_rows" in attrs]:
-        merged["facts_without_rows"] = list(dict.fromkeys(chain.from_iterable(lists)))
+    if lists := [attrs[WITHOUT_ROWS] for attrs in chunks if WITHOUT_ROWS in attrs]:
+        merged[WITHOUT_ROWS] = list(dict.fromkeys(chain.from_iterable(lists)))
     return merged
 
 

@@ -20,6 +20,7 @@ import cloudpickle
 import dask
 from distributed import CancelledError, Client, KilledWorker, LocalCluster, Security, wait
 
+from ffnmem.model.scope import scoped
 from ffnmem.runs import parcels, worker
 from ffnmem.runs.chunks import Chunk
 from ffnmem.runs.installation import own_code_by_value
@@ -79,7 +80,7 @@ class Cluster:
                         if shipped:
                             raise
                         if order.fingerprint not in self._sent:
-                            with tempfile.TemporaryDirectory() as folder:
+                            with tempfile.TemporaryDirectory() as folder, scoped(in_force={model.bridge: ()}):
                                 self._send(order.fingerprint, model.export(folder))
                         waiting.append(chunk)
                     except KilledWorker as error:

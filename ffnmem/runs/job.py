@@ -15,6 +15,7 @@ from ffnmem.facts.fact import Fact, as_facts
 from ffnmem.runs import store
 from ffnmem.runs.notices import SKIPPED, Notices, held_back
 from ffnmem.splitting import Splitting, splitting_of
+from ffnmem.units import for_facts
 from ffnmem.validation import NothingToRun
 
 
@@ -93,16 +94,9 @@ class Job:
         if not kept:
             raise nothing or NothingToRun(f"There is nothing in {self.over}.")
         merged = kept[0] if rules.stream or rules.whole else rules.merge(kept, self.arguments)
-        if (
-            nothing
-            and isinstance(merged, pd.DataFrame)
-            and "fact" in merged
-            and {"neuron", "head"} & {*merged}
-        ):
-            # A chunk with no usable prompt has no table on which to list its facts.
-            having = set(merged["fact"])
-            ids = [item.id for item in self.items() if isinstance(item, Fact)]
-            merged.attrs["facts_without_rows"] = [str(name) for name in ids if name not in having]
+        units = isinstance(merged, pd.DataFrame) and "fact" in merged and {"neuron", "head"} & {*merged}
+        if nothing and units:  # A chunk with no usable prompt has no table on which to list its facts.
+            for_facts(merged, (item for item in self.items() if isinstance(item, Fact)))
         return rules.finish(model, merged, self.arguments) if rules.finish else merged
 
     def identity(self) -> dict[str, Any]:

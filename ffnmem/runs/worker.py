@@ -35,15 +35,19 @@ class Order:
     recipe: dict[str, Any]
     software: dict[str, str]
     working_folder: Path | None
+    in_force: tuple[Any, ...]
     weights: Parcel | None = None
 
     @classmethod
     def of(cls, model: Any, job: bytes, *, local: bool) -> Self:
+        if model.hooked:
+            raise ValueError("Your own hooks on the bridge can't be sent to workers. Use a Run without them.")
         on_cpu = local and model.device.type == "cpu"
         recipe = model.recipe | {"dtype": str(model.dtype), "device": "cpu" if on_cpu else None}
         if not Path(recipe["source"] or "").is_dir():
             recipe["revision"] = model.revision
-        return cls(job, model.name, model.fingerprint(), recipe, _software(), Path.cwd() if local else None)
+        folder = Path.cwd() if local else None
+        return cls(job, model.name, model.fingerprint(), recipe, _software(), folder, model.in_force)
 
 
 def compute(order: Order, piece: bytes) -> Outcome:
@@ -58,7 +62,8 @@ def compute(order: Order, piece: bytes) -> Outcome:
             _models[order.fingerprint] = _load(order)
         model = _models[order.fingerprint]
         model.name = order.name
-        return pickle.loads(order.job).compute(model, pickle.loads(piece))
+        with ffnmem.applied(model, order.in_force):
+            return pickle.loads(order.job).compute(model, pickle.loads(piece))
 
 
 def _software() -> dict[str, str]:
@@ -84,6 +89,7 @@ def _load(order: Order) -> Any:
                 f"A worker ran out of memory loading {order.name}. Use fewer workers, or give each more."
             ) from None
         raise ModelMissing(f"A worker can't load the model. {error}") from None
-    if model.fingerprint() != order.fingerprint:
-        raise ModelMissing("A worker's copy of the model differs from the script's.")
+    with ffnmem.applied(model, order.in_force):
+        if model.fingerprint() != order.fingerprint:
+            raise ModelMissing("A worker's copy of the model differs from the script's.")
     return model

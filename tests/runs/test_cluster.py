@@ -49,6 +49,15 @@ def test_workers_get_changed_weights_and_survive_a_loss(tiny_folder, tmp_path):
     others = set(me.children(recursive=True))
     with ffnmem.Run(tmp_path / "run", workers=2) as run:
         table = run.table("t", score_or_die, model, facts, fatal=facts[20], marker=tmp_path / "killed")
+        with ffnmem.applied(model, ffnmem.Scale([(0, 1), (2, 5)], 9)):
+            assert_frame_equal(
+                run.table("u", ffnmem.score, model, facts[:2]), ffnmem.score(model, facts[:2]), atol=1e-5
+            )
+        with (
+            model.bridge.hooks([("blocks.0.hook_out", lambda x, hook: -x)]),
+            pytest.raises(ValueError, match="own hooks"),
+        ):
+            run.table("u", ffnmem.score, model, facts[:2])
         started = set(me.children(recursive=True)) - others
         sockets = [found for process in (me, *started) for found in process.net_connections()]
         client = run._executor._client

@@ -32,6 +32,7 @@ from .interventions.measuring import score as score
 from .localise.chance import against_chance as against_chance
 from .localise.knowing import knows as knows
 from .localise.locating import locate as locate
+from .localise.shares import ffn_share as ffn_share
 from .localise.verdict import Verdict as Verdict
 from .localise.verifying import verify as verify
 from .memories.contrast import contrast as contrast

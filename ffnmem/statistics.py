@@ -39,6 +39,11 @@ def interval(
     return value, float(low), float(high)
 
 
+def ratio(means: np.ndarray) -> np.ndarray:
+    """The first column's mean over the second's, as a `statistic` for `interval`."""
+    return means[..., 0] / means[..., 1]
+
+
 def summarise(
     table: pd.DataFrame, value: str, by: str | Sequence[str], *, over: str = "fact"
 ) -> pd.DataFrame:

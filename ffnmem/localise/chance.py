@@ -1,6 +1,7 @@
 """Random neurons that are like the chosen ones in all but being chosen."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -37,16 +38,22 @@ def matched_random(
     """
     free = np.ones(sizes.shape, dtype=bool)
     free[pairs[:, 0], pairs[:, 1]] = False
-    candidates = []
+    by_size = [
+        order[own[order]] for order, own in zip(sizes.argsort(axis=1, kind="stable"), free, strict=True)
+    ]
+    candidates, per_layer = [], np.bincount(pairs[:, 0])
     for layer, neuron in pairs.tolist():
-        others = np.flatnonzero(free[layer])
-        nearest = np.argsort(np.abs(sizes[layer, others] - sizes[layer, neuron]), kind="stable")
-        candidates.append((layer, others[nearest[: _NEAREST + len(pairs)]].tolist()))
+        others, most = by_size[layer], _NEAREST + per_layer[layer]
+        middle = np.searchsorted(sizes[layer, others], sizes[layer, neuron])
+        near = others[max(middle - most, 0) : middle + most]
+        candidates.append(
+            (layer, near[np.abs(sizes[layer, near] - sizes[layer, neuron]).argsort(kind="stable")].tolist())
+        )
 
     def draw() -> ndarray:
         taken: dict[tuple[int, int], None] = {}
         for (layer, neurons), share in zip(candidates, rng.random(len(pairs)), strict=True):
-            if pool := [neuron for neuron in neurons if (layer, neuron) not in taken][:_NEAREST]:
+            if pool := list(islice((n for n in neurons if (layer, n) not in taken), _NEAREST)):
                 taken[layer, pool[int(share * len(pool))]] = None
         return np.array(list(taken), dtype=np.int64).reshape(-1, 2)
 

@@ -1,29 +1,28 @@
-"""The control prompts of a fact: what its neurons should spare."""
+"""A fact's controls: other facts that share its relation, its answer or its subject, and unrelated ones."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
-from itertools import chain, islice
+from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any
 
 from ffnmem.engine.batches import run
-from ffnmem.engine.variants import Variant
+from ffnmem.engine.variants import Outcome, Variant
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.facts.load import load_facts
 from ffnmem.facts.wording import fill_subject, language_of, mark_subject, mentions
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Prompt, encode_fact
+from ffnmem.model.prompts import Passage, Prompt, encode_fact
 from ffnmem.splitting import Arguments, seed_for
 
-QUOTAS = {"same_relation": 8, "same_answer": 6, "same_subject": 3, "unrelated": 3}
-JUDGING, CHOOSING, BOTH = slice(0, None, 2), slice(1, None, 2), slice(None)
+# The most prompts of each kind that one fact is tested on.
+QUOTAS = {"same_relation": 24, "same_answer": 18, "same_subject": 12, "unrelated": 9}
+# Controls that the model barely answers have nothing to lose, so they are left out.
+LEAST_PROB = 0.02
 
-_BARE = {
-    "en": ["We spent the evening talking about", "The first word was", "She asked me about", "Next comes"],
-    "zh": ["我们整晚都在谈论", "纸上写的第一个词是", "她向我问起了", "接下来是"],
-}
+_ENGLISH = re.compile(r"\b(?:the|of|is|are|by|and|to|from|with|which|who|what|has|had|born)\b", re.IGNORECASE)
 
 Controls = dict[str, list[Prompt]]
 
@@ -33,10 +32,14 @@ def script_of(fact: Fact) -> str:
 
 
 def control_facts(facts: Sequence[Fact], controls: Facts | None) -> list[Fact]:
-    """The controls given, or else the facts themselves, or the bundled ones in a lone fact's language."""
-    if controls is None and len(set(facts)) == 1:
-        return load_facts("bundled", language=script_of(facts[0]))
-    return list(dict.fromkeys(as_facts(facts if controls is None else controls)))
+    """The controls given, or else the facts themselves and the bundled ones in their scripts."""
+    if controls is not None:
+        return list(dict.fromkeys(as_facts(controls)))
+    own = {fact.id: fact for fact in facts}
+    bundled = (
+        f for script in sorted(set(map(script_of, facts))) for f in load_facts("bundled", language=script)
+    )
+    return [*own.values(), *(fact for fact in bundled if fact.id not in own)]
 
 
 def settle_controls(model: Model, arguments: Arguments) -> dict[str, Any]:
@@ -45,74 +48,127 @@ def settle_controls(model: Model, arguments: Arguments) -> dict[str, Any]:
     return {"facts": facts, "controls": control_facts(facts, arguments["controls"])}
 
 
-class Relations:
-    """A fact without a relation has that of a control with its wording, or else its wording is one."""
-
-    def __init__(self, controls: Sequence[Fact]) -> None:
-        self._controls = controls
-
-    def of(self, fact: Fact) -> str:
-        if fact.relation:
-            return fact.relation
-        forms = _forms(fact)
-        return next((self._named[text] for text in forms if text in self._named), forms[0])
-
-    @cached_property
-    def _named(self) -> dict[str, str]:
-        return {text: fact.relation for fact in self._controls if fact.relation for text in _forms(fact)}
-
-
 class Pool:
     """Control facts, in an order that the seed alone decides, so that like facts share their controls."""
 
     def __init__(self, model: Model, facts: Sequence[Fact], seed: int) -> None:
         self.model, self.seed = model, seed
         self._facts = sorted(facts, key=lambda fact: seed_for(seed, fact.id))
-        self._relation = Relations(self._facts).of
         self._prompts: dict[Fact, list[Prompt]] = {}
-        self._correct: dict[Prompt, bool] = {}
+        self._spellings: dict[str, tuple[int, ...]] = {}
+        self._outcomes: dict[Passage, Outcome] = {}
 
-    def controls(self, fact: Fact, wordings: Sequence[Prompt], half: slice = BOTH) -> Controls:
-        """The fact's controls by kind, with those that the model gets right first.
+    def controls(self, fact: Fact) -> Controls:
+        """The prompts of each kind that the model can answer, with those that it gets right first.
 
-        Where the pool has no fact with the same relation or the same answer, made-up prompts stand in.
-        The halves `JUDGING` and `CHOOSING` share no fact.
+        Each control gives one wording. Where a kind has few facts, they give several.
         """
-        candidates = {
-            kind: list(islice(self._usable(related), 4 * QUOTAS[kind]))[half][: 2 * QUOTAS[kind]]
-            for kind, related in self._related(fact).items()
-        }
-        new = [p for prompts in candidates.values() for p in prompts if p not in self._correct]
-        outcomes = run(self.model, [Variant(prompt) for prompt in new], ranks=True)
-        self._correct.update((p, outcome.rank == 1) for p, outcome in zip(new, outcomes, strict=True))
-        found = {
-            kind: sorted(prompts, key=lambda prompt: not self._correct[prompt])[: QUOTAS[kind]]
-            for kind, prompts in candidates.items()
-        }
-        if not found["same_relation"]:
-            found["other_subject"] = self._other_subjects(fact, wordings, half)
-        if not found["same_answer"]:
-            bare = (Fact(line, fact.answer) for line in _BARE[script_of(fact)][half])
-            found["bare_answer"] = list(self._usable(bare))
+        found = {}
+        for kind, related in self.related(fact).items():
+            most = QUOTAS[kind]
+            wordings = list(islice(filter(None, map(self.wordings, related)), 2 * most))
+            each = min(2 * most // max(len(wordings), 1), 4)
+            turns = [own[turn] for turn in range(each) for own in wordings if turn < len(own)]
+            outcomes = dict(zip(turns, self.outcomes(turns), strict=True))
+            answered = [prompt for prompt in turns if outcomes[prompt].prob >= LEAST_PROB]
+            found[kind] = sorted(answered, key=lambda prompt: outcomes[prompt].rank > 1)[:most]
         return {kind: prompts for kind, prompts in found.items() if prompts}
 
-    def same_subject(self, fact: Fact) -> list[Prompt]:
-        return list(islice(self._usable(self._related(fact)["same_subject"]), QUOTAS["same_subject"]))
+    def outcomes(self, prompts: Sequence[Passage]) -> list[Outcome]:
+        """What the unchanged model answers, computed once for each prompt."""
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._outcomes]
+        self._outcomes.update(zip(new, run(self.model, list(map(Variant, new)), ranks=True), strict=True))
+        return [self._outcomes[prompt] for prompt in prompts]
 
-    def wrong_answer(self, fact: Fact) -> str | None:
-        """Another answer of the relation, or failing that of any other fact."""
-        related = self._related(fact)
+    def wordings(self, fact: Fact) -> list[Prompt]:
+        """A control's usable wordings, in an order that the seed decides."""
+        if fact not in self._prompts:
+            self._prompts[fact] = []
+            with suppress(ValueError):
+                plain = encode_fact(self.model, fact.with_answer(fact.answer))
+                self._prompts[fact] = sorted(plain, key=lambda p: seed_for(self.seed, fact.id, p.wording))
+        return self._prompts[fact]
+
+    def answer_tokens(self, fact: Fact) -> tuple[int, ...]:
+        """The tokens of a control's answer, which are none if the model can't spell it."""
+        if fact.answer not in self._spellings:
+            self._spellings[fact.answer] = next((prompt.targets for prompt in self.wordings(fact)), ())
+        return self._spellings[fact.answer]
+
+    def relation(self, fact: Fact) -> str:
+        """The fact's own, or else that of a control with its wording, or else its wording."""
+        named = (self._relations[text] for text in _forms(fact) if text in self._relations)
+        return fact.relation or next(named, _forms(fact)[0])
+
+    def true_answers(self, fact: Fact) -> set[str]:
+        """All that is right for the fact's subject and relation, such as a second official language."""
         about = self._index["subject", script_of(fact), fact.subject] if fact.subject else []
-        true = {other.answer for other in about if self._relation(other) == self._relation(fact)}
-        others = self._usable(chain(related["same_relation"], related["unrelated"]))
-        return next((prompt.fact.answer for prompt in others if prompt.fact.answer not in true), None)
+        same = (other for other in about if self.relation(other) == self.relation(fact))
+        return {answer for own in (fact, *same) for answer in (own.answer, *own.aliases)}
+
+    def like_subjects(self, fact: Fact) -> list[str]:
+        """Other subjects of the relations in which the controls know this one: countries for a country."""
+        script = script_of(fact)
+        relations = dict.fromkeys(map(self.relation, self._index["subject", script, fact.subject]))
+        others = (other.subject for name in relations for other in self._index["relation", script, name])
+        return [name for name in dict.fromkeys(others) if name and fact.subject and name != fact.subject]
+
+    def related(self, fact: Fact) -> dict[str, Iterator[Fact]]:
+        """Each kind's facts. A fact is of one kind at most, and one that may restate this fact is of none."""
+        script, relation, subject = script_of(fact), self.relation(fact), self._subject(fact)
+        own, forms, true, language = (
+            set(fact.prompts),
+            set(_forms(fact)),
+            self.true_answers(fact),
+            _language(fact),
+        )
+        # The user's name for a relation may differ from the controls', though their wordings are the same.
+        alike = self._named_by_wording[_forms(fact)[0]] - {relation}
+
+        def kind_of(other: Fact) -> str | None:
+            inverse = (other.subject, other.answer) == (fact.answer, subject)
+            foreign = language and _language(other) not in (None, language)
+            if inverse or foreign or own.intersection(other.prompts):
+                return None
+            same_relation, same_answer = self.relation(other) in (relation, *alike), other.answer in true
+            if other.subject is not None and other.subject == subject:
+                return None if same_relation or same_answer else "same_subject"
+            if same_answer:  # In a language that nobody has named, it could be this fact's translation.
+                same_language = (language and language == _language(other)) or forms.intersection(
+                    _forms(other)
+                )
+                return "same_answer" if same_language and other.answer == fact.answer else None
+            return "same_relation" if same_relation else "unrelated"
+
+        def among(kind: str, name: str, *keys: str | None) -> Iterator[Fact]:
+            others = (other for key in keys for other in self._index[name, script, key])
+            return _distinct(other for other in others if kind_of(other) == kind)
+
+        return {
+            "same_relation": among("same_relation", "relation", relation, *sorted(alike)),
+            "same_answer": among("same_answer", "answer", fact.answer),
+            "same_subject": among("same_subject", "subject", subject),
+            "unrelated": among("unrelated", "any", None),
+        }
+
+    @cached_property
+    def _relations(self) -> dict[str, str]:
+        ordered = sorted(self._facts, key=lambda fact: fact.id)
+        return {text: f.relation for f in ordered if f.relation for text in (*_forms(f), *f.prompts)}
+
+    @cached_property
+    def _named_by_wording(self) -> dict[str, set[str]]:
+        named = defaultdict(set)
+        for fact in self._facts:
+            named[_forms(fact)[0]].add(self.relation(fact))
+        return named
 
     @cached_property
     def _index(self) -> dict[tuple[str, str, str | None], list[Fact]]:
         index = defaultdict(list)
         for fact in self._facts:
             keys = {
-                "relation": self._relation(fact),
+                "relation": self.relation(fact),
                 "answer": fact.answer,
                 "subject": fact.subject,
                 "any": None,
@@ -125,78 +181,30 @@ class Pool:
         """A fact without a subject has the longest of the controls' subjects that its prompt names."""
         if fact.subject:
             return fact.subject
-        named = (name for name in self._subjects if mentions(fact.prompt, name))
-        return max(named, key=len, default=None)
-
-    @cached_property
-    def _subjects(self) -> list[str]:
-        return list(dict.fromkeys(fact.subject for fact in self._facts if fact.subject))
-
-    def _related(self, fact: Fact) -> dict[str, Iterator[Fact]]:
-        """Each kind's facts. A fact is of one kind at most, and one that restates this fact is of none."""
-        script, relation, own = script_of(fact), self._relation(fact), set(fact.prompts)
-        subject = self._subject(fact)
-
-        def kind_of(other: Fact) -> str | None:
-            inverse = (other.subject, other.answer) == (fact.answer, subject)
-            if inverse or own.intersection(other.prompts):
-                return None
-            same_relation, same_answer = self._relation(other) == relation, other.answer == fact.answer
-            if other.subject is not None and other.subject == subject:
-                return None if same_relation or same_answer else "same_subject"
-            return "same_answer" if same_answer else "same_relation" if same_relation else "unrelated"
-
-        def among(kind: str, name: str, key: str | None) -> Iterator[Fact]:
-            return (other for other in self._index[name, script, key] if kind_of(other) == kind)
-
-        return {
-            "same_relation": among("same_relation", "relation", relation),
-            "same_answer": among("same_answer", "answer", fact.answer),
-            "same_subject": among("same_subject", "subject", subject),
-            "unrelated": among("unrelated", "any", None),
-        }
-
-    def _usable(self, facts: Iterable[Fact]) -> Iterator[Prompt]:
-        """One wording of each fact that the model can take."""
-        for fact in facts:
-            if fact not in self._prompts:
-                self._prompts[fact] = []
-                with suppress(ValueError):
-                    self._prompts[fact] = encode_fact(self.model, fact)
-            if prompts := self._prompts[fact]:
-                yield prompts[seed_for(self.seed, fact.id, "wording") % len(prompts)]
-
-    def _other_subjects(self, fact: Fact, wordings: Sequence[Prompt], half: slice) -> list[Prompt]:
-        """The fact's wordings asked of other subjects, with what the model says there as their answers."""
-        wordings = [prompt for prompt in wordings if prompt.subject]
-        if not wordings:
-            return []
-        script = script_of(fact)
-        others = chain(self._index["any", script, None], load_facts("bundled", language=script))
-        names = dict.fromkeys(o.subject for o in others if o.subject not in (None, fact.subject, fact.answer))
-        swapped = []
-        for number, subject in enumerate(list(names)[half][: QUOTAS["same_relation"]]):
-            with suppress(ValueError):
-                swapped += encode_fact(
-                    self.model, wordings[number % len(wordings)].alone.with_subject(str(subject))
-                )
-        if not self.model.masked:  # later tokens would follow the fact's answer, not the model's own
-            swapped = [replace(p, answer=p.answer[:1], targets=p.targets[:1]) for p in swapped]
-        outcomes = run(self.model, [Variant(prompt) for prompt in swapped], ranks=True)
-        return [
-            replace(
-                p,
-                targets=o.prediction,
-                fact=p.fact.with_answer(self.model.vocabulary.text(o.prediction).strip() or "␣"),
-            )
-            for p, o in zip(swapped, outcomes, strict=True)
-        ]
+        names = {other.subject for other in self._facts if other.subject}
+        return max(sorted(name for name in names if mentions(fact.prompt, name)), key=len, default=None)
 
 
+def _distinct(facts: Iterable[Fact]) -> Iterator[Fact]:
+    """A fact that the user and the package both hold counts once."""
+    seen = set()
+    for fact in facts:
+        if (key := (fact.subject or fact.prompt, fact.answer)) not in seen:
+            seen.add(key)
+            yield fact
+
+
+def _language(fact: Fact) -> str | None:
+    """The fact's language tag without its region, or else Chinese or English where the wording shows it."""
+    if fact.language:
+        return re.split("[-_]", fact.language.lower())[0]
+    return "zh" if script_of(fact) == "zh" else "en" if _ENGLISH.search(fact.prompt) else None
+
+
+@lru_cache(2**16)
 def _forms(fact: Fact) -> list[str]:
-    """The fact's wordings with the subject marked, and as they are."""
+    """The fact's wordings with the subject marked."""
     wordings = (fact.prompt, *fact.paraphrases)
-    marked = (
-        [fill_subject(mark_subject(text, fact.subject), "[X]") for text in wordings] if fact.subject else []
-    )
-    return [*marked, *fact.prompts]
+    if not fact.subject:
+        return list(wordings)
+    return [fill_subject(mark_subject(text, fact.subject), "[X]") for text in wordings]

@@ -1,35 +1,33 @@
 """Which facts a model knows."""
 
 import logging
-from collections import defaultdict
+import math
+import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pandas as pd
-import torch
 
-from ffnmem.engine.batches import batches
-from ffnmem.engine.reading import ranked_answers
-from ffnmem.engine.results import prediction, prompt_table
+from ffnmem.engine.batches import run
+from ffnmem.engine.results import answer_columns, prompt_table
 from ffnmem.engine.variants import Outcome, Variant
-from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.localise.controls import Relations, control_facts, script_of, settle_controls
+from ffnmem.facts.fact import Facts, as_facts
+from ffnmem.facts.wording import is_chinese
+from ffnmem.localise.controls import Pool, control_facts, settle_controls
+from ffnmem.localise.rules import LIMITS
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode, encode_fact
 from ffnmem.model.scope import isolated
-from ffnmem.splitting import seed_for, splits
+from ffnmem.splitting import splits
+from ffnmem.statistics import interval
 
-_OTHER_SUBJECTS = 8
-_AT_A_TIME = 256
-
-
-@dataclass
-class _Relation:
-    """The answers' tokens, and each subject's answers."""
-
-    tokens: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    answers: dict[str | None, set[str]] = field(default_factory=lambda: defaultdict(set))
+# An answer's tokens must, on average, be this likely and this many times likelier than a blind guess.
+_LEAST_PROB, _TIMES_CHANCE = 0.01, 100
+_OTHER_SUBJECTS, _CANDIDATES, _RIVALS = 8, 200, 4
+_AT_A_TIME = 64
 
 
 @splits(prepare=settle_controls)
@@ -37,11 +35,13 @@ class _Relation:
 def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.DataFrame:
     """One row a fact, judged on its first usable prompt.
 
-    A fact is `known` when its answer is `correct`, or when the answer beats both the relation's other answers
-    of its length and its own probability under eight other subjects. The relation's other facts are those in
-    `controls`, by default the facts given, or the bundled ones for a lone fact; without a `relation`, facts
-    share one by their wording. `copyable` marks an answer that can be read off the subject, as in Mexico →
-    Mexico City.
+    A fact is `known` when three things hold. Its answer is `likely`: far above a blind guess, and either
+    `correct` or ahead of the relation's other answers of its length. The subject causes that: `gain` is the
+    rise of the log-probability over eight other subjects, and its 95% interval starts above log 2. Where
+    there are no other subjects to try, the answer is correct.
+
+    The relation's other facts are those in `controls`, by default the facts given and the bundled ones.
+    `copyable` marks an answer that stands in the prompt or holds the subject, as in Mexico → Mexico City.
     """
     facts = list(dict.fromkeys(as_facts(facts)))
     prompts = [p for fact in facts for p in encode_fact(model, fact)[:1]] or encode(model, facts)
@@ -49,77 +49,81 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
         logging.getLogger("ffnmem").warning(
             "Skipped %d facts whose every wording has its answer first.", skipped
         )
-    relations = _relations(model, facts, control_facts(facts, controls))
-    outcomes: list[Outcome] = []
-    known: list[bool] = []
-    for start in range(0, len(prompts), _AT_A_TIME):
-        for batch in batches(model, prompts[start : start + _AT_A_TIME], "Checking what the model knows"):
-            own = batch.run(map(Variant, batch.prompts), ranks=True, distribution=True)
-            rivals = [
-                None if outcome.rank == 1 else _rivals(model, p, outcome, relations[p.fact])
-                for p, outcome in zip(batch.prompts, own, strict=True)
-            ]
-            results = ranked_answers(model, (rival for listed in rivals for rival in listed or ()))
-            for outcome, listed in zip(own, rivals, strict=True):
-                best = max((results[rival].logprob for rival in listed or ()), default=np.inf)
-                known.append(outcome.rank == 1 or outcome.logprob > best)
-                outcomes.append(replace(outcome, log_probs=None))
-    return prompt_table(
-        prompts,
-        answer=[prompt.fact.answer for prompt in prompts],
-        prob=[outcome.prob for outcome in outcomes],
-        rank=[outcome.rank for outcome in outcomes],
-        prediction=[prediction(model, outcome) for outcome in outcomes],
-        correct=[outcome.rank == 1 for outcome in outcomes],
-        known=known,
-        copyable=[_copyable(prompt.fact) for prompt in prompts],
-    )
+    pool = Pool(model, control_facts(facts, controls), seed=0)
+    blocks = (prompts[start : start + _AT_A_TIME] for start in range(0, len(prompts), _AT_A_TIME))
+    return pd.concat([knowledge(pool, block) for block in blocks], ignore_index=True)
 
 
-def _copyable(fact: Fact) -> bool:
-    subject, answer = (fact.subject or "").casefold(), fact.answer.casefold()
-    return bool(subject) and (answer in subject or subject in answer)
-
-
-def _relations(model: Model, facts: list[Fact], peers: list[Fact]) -> dict[Fact, _Relation]:
-    """Each fact's relation, as its peers in the same language fill it."""
-    names = Relations(peers)
-
-    def key(fact: Fact) -> tuple[str, str]:
-        return names.of(fact), fact.language or script_of(fact)
-
-    relations = {key(fact): _Relation() for fact in facts}
-    for peer in peers:
-        if relation := relations.get(key(peer)):
-            relation.answers[peer.subject].add(peer.answer)
-            if peer.answer not in relation.tokens:
-                with suppress(ValueError):  # an answer that the model can't spell is no rival
-                    for prompt in encode_fact(model, peer)[:1]:
-                        relation.tokens[peer.answer] = prompt.targets
-    return {fact: relations[key(fact)] for fact in facts}
-
-
-def _rivals(model: Model, prompt: Prompt, outcome: Outcome, relation: _Relation) -> list[Prompt] | None:
-    """The prompts that this one has yet to beat, or None if it has lost already or has nothing to beat."""
-    fact = prompt.fact
-    true = {fact.answer, *relation.answers.get(fact.subject, ())}
-    answers = [
-        t for answer, t in relation.tokens.items() if len(t) == len(prompt.targets) and answer not in true
+def knowledge(pool: Pool, prompts: Sequence[Prompt], subjects: Sequence[Sequence[str]] = ()) -> pd.DataFrame:
+    """The rows of `knows`. `subjects` gives each prompt's other subjects, in place of its relation's."""
+    model = pool.model
+    own = run(model, list(map(Variant, prompts)), ranks=True, distribution=True)
+    rivals = [_rivals(pool, *pair) for pair in zip(prompts, own, strict=True)]
+    names = subjects or [_other_subjects(pool, prompt) for prompt in prompts]
+    swapped = [
+        [] if r is None else _asked_of(model, p, n) for p, n, r in zip(prompts, names, rivals, strict=True)
     ]
-    if not answers or not prompt.subject or outcome.log_probs is None:
+    others = [prompt for listed in (*rivals, *swapped) for prompt in listed or ()]
+    logprob = {
+        p: outcome.logprob for p, outcome in zip(others, run(model, list(map(Variant, others))), strict=True)
+    }
+    rows = []
+    for outcome, beaten, asked in zip(own, rivals, swapped, strict=True):
+        likely = beaten is not None and all(logprob[rival] < outcome.logprob for rival in beaten)
+        gain = interval([outcome.logprob - logprob[prompt] for prompt in asked])
+        caused = gain[1] > LIMITS.gain if len(asked) > 1 else outcome.rank == 1
+        rows.append((outcome.rank == 1, likely and caused, likely, *gain))
+    judged = pd.DataFrame(rows, columns=["correct", "known", "likely", "gain", "gain_low", "gain_high"])
+    judged.insert(2, "copyable", list(map(copyable, prompts)))
+    answers = [prompt.fact.answer for prompt in prompts]
+    return prompt_table(prompts, answer=answers, **answer_columns(model, prompts, own)).join(judged)
+
+
+def copyable(prompt: Prompt) -> bool:
+    """Whether the answer stands anywhere in the input as a whole word, or overlaps the subject."""
+    fact, text = prompt.fact, prompt.sentence.casefold()
+    subject = (fact.subject or "").casefold()
+    for answer in map(str.casefold, (fact.answer, *fact.aliases)):
+        words = (
+            answer in text
+            if is_chinese(answer)
+            else re.search(rf"(?<![a-z0-9]){re.escape(answer)}(?![a-z0-9])", text)
+        )
+        if words or (subject and (answer in subject or subject in answer)):
+            return True
+    return False
+
+
+def _rivals(pool: Pool, prompt: Prompt, outcome: Outcome) -> list[Prompt] | None:
+    """The other answers that this one has yet to beat, or None if it has lost or has nothing to beat."""
+    model, count = pool.model, len(prompt.targets)
+    least = min(max(_LEAST_PROB, _TIMES_CHANCE / len(model.vocabulary.tokenizer)), 0.5)
+    if outcome.logprob < count * math.log(least) or outcome.log_probs is None:
+        return None
+    if outcome.rank == 1:
+        return []
+    others = islice(pool.related(prompt.fact)["same_relation"], _CANDIDATES)
+    spelt = (pool.answer_tokens(other) for other in others)
+    if not (answers := sorted({tokens for tokens in spelt if len(tokens) == count})):
         return None
     # A causal model's later tokens depend on the rival's own first, which here gives only an upper bound.
-    exact = model.masked or len(prompt.targets) == 1
-    by_token = outcome.log_probs.cpu().gather(1, torch.tensor(answers).T)
-    ahead = (by_token.sum(0) if exact else by_token[0]) >= outcome.logprob
-    if exact and ahead.any():
-        return None
-    stem = prompt.ids[: prompt.answer[0] + 1]
-    rivals = [
-        replace(prompt, ids=stem + answers[i][:-1], targets=answers[i]) for i in ahead.nonzero().flatten()
-    ]
+    by_token = outcome.log_probs.cpu().numpy()[np.arange(count), answers]
+    exact = model.masked or count == 1
+    bounds = by_token.sum(1) if exact else by_token[:, 0]
+    ahead = [answers[n] for n in np.argsort(-bounds, kind="stable")[:_RIVALS] if bounds[n] >= outcome.logprob]
+    if exact:
+        return None if ahead else []
+    return [replace(prompt, ids=prompt.ids[: prompt.answer[0] + 1] + own[:-1], targets=own) for own in ahead]
 
-    subjects = sorted(s for s, own in relation.answers.items() if s is not None and not own & true)
-    drawn = np.random.default_rng(seed_for(0, fact.id)).permutation(len(subjects))[:_OTHER_SUBJECTS]
-    swapped = [p for i in drawn for p in encode_fact(model, prompt.alone.with_subject(subjects[i]))]
-    return rivals + swapped if swapped else None
+
+def _other_subjects(pool: Pool, prompt: Prompt) -> list[str]:
+    others = islice(pool.related(prompt.fact)["same_relation"], 2 * _OTHER_SUBJECTS)
+    return list(dict.fromkeys(other.subject for other in others if other.subject))
+
+
+def _asked_of(model: Model, prompt: Prompt, subjects: Sequence[str]) -> list[Prompt]:
+    asked: list[Prompt] = []
+    for subject in subjects[:_OTHER_SUBJECTS] if prompt.subject else ():
+        with suppress(ValueError):  # a longer subject may not fit
+            asked += encode_fact(model, replace(prompt.alone, against=None).with_subject(subject))
+    return asked

@@ -1,4 +1,4 @@
-"""What `verify` found: effects, their summary over facts, and a label for each fact."""
+"""What `verify` found: its measurements, the answers that follow from them, and those in words."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,13 +6,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from ffnmem.localise.rules import STAND_INS, Findings, carried, removed
 from ffnmem.localise.sentences import about_many, about_one
 from ffnmem.statistics import interval
 
-# The rule that labels a fact; see `Verdict.labels`.
-ERASED, SIGNIFICANT, SPARED = 0.5, 0.05, 0.25
-# Where a fact has nothing for a test, made-up prompts of a weaker kind stand in.
-STAND_INS = {"paraphrase": "new_context", "same_relation": "other_subject", "same_answer": "bare_answer"}
 TESTS = ["paraphrase", "same_relation", "same_answer", "same_subject", "unrelated", "text"]
 PATCHES = ["patch_subject", "patch_answer", "patch_other_facts"]
 
@@ -44,16 +41,28 @@ def pooled(effects: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verdict:
-    """`neurons` as from `locate`, `known` as from `knows`, and `effects` for each prompt that judged.
+    """The tables that `verify` measured. The answers, the labels and the sentences are computed from them.
 
-    In `effects`, `choice` says whose units were changed: the "located" neurons, "random" sets, the "null"
-    neurons of a wrong answer, or the "rival" channels of attention. `test` says what the prompt is to the
-    fact.
+    neurons: The first split's erasing neurons, as from `locate`.
+    effects: Each prompt that judged the erasing neurons. `choice` says whose units were changed: the
+        "located" neurons, "random" sets, the "null" neurons of a wrong answer, or the "rival" channels of
+        attention. `test` says what the prompt is to the fact.
+    known, shares: The tables of `knows` and `ffn_share`.
+    carriers: The first split's neurons for a transplant, best first.
+    transplants, erasures: The prompts behind the two curves, and behind the name-sparing transplant.
+    peers: The other subjects that were used, with their answers.
+    few: The number of neurons that counts as few.
     """
 
     neurons: pd.DataFrame
     effects: pd.DataFrame
     known: pd.DataFrame
+    shares: pd.DataFrame
+    carriers: pd.DataFrame
+    transplants: pd.DataFrame
+    erasures: pd.DataFrame
+    peers: pd.DataFrame
+    few: int
 
     def __repr__(self) -> str:
         return "\n".join(self.sentences)
@@ -76,66 +85,86 @@ class Verdict:
 
     @cached_property
     def labels(self) -> pd.DataFrame:
-        """A row for each fact: its `label`, `p_value`, each test's change, and the `missing` tests.
+        """A row for each fact: its `label`, `p_value`, each test's change, the `missing` tests, and counts.
 
-        A known fact is "not localised" unless its unseen wordings lose half their probability, with p ≤ 0.05
-        and twice what the null neurons take, and unrelated facts and text are spared. Spared means that falls
-        add up to at most a quarter of the probability. If the same answer or the same relation isn't spared,
-        the label is "answer" or "relation", whichever is harmed more. Otherwise it is "fact-specific" if the
-        subject's other facts are spared, and "subject" if not.
+        The label says whose the erasing neurons are. It is "not localised" if the FFNs don't carry the fact,
+        if the search erased less than half of it, or if it harmed unrelated facts or text. It is "subject",
+        "relation" or "answer" if those controls lose over a quarter of their probability, and clearly the
+        most. It is "fact-specific" if none does. Wherever an interval spans a threshold, or a needed control
+        is missing, it is "undecided".
 
-        A test that couldn't be formed is not passed: for want of the subject's other facts the label is
-        "subject", and for want of any other it is "undecided".
+        `carry_50`, `carry_80`, `erase_50` and `erase_80` are the neurons that carry or erase those shares.
         """
-        chance = pooled(self.effects[self.effects["choice"] == "random"], ["fact", "sample"]).groupby("fact")
-        known, counts = self.known.set_index("fact")["known"], self.neurons["fact"].value_counts()
-        rows = []
+        counts, rows = self.neurons["fact"].value_counts(), []
         for fact, table in self._by_fact.groupby("fact", sort=False):
-            own = table.set_index(["choice", "test"])
-            change, harm = (_by_test(own[column], "located") for column in ("change", "harm"))
-            random = chance.get_group(fact)["change"]
-            p_value = (1 + (random <= change["paraphrase"]).sum()) / (1 + len(random))
-            null, rival = (_by_test(own["change"], choice)["paraphrase"] for choice in ("null", "rival"))
-            localised = p_value <= SIGNIFICANT and change["paraphrase"] <= min(
-                -ERASED, 2 * np.nan_to_num(null)
-            )
-            missing = [test for test in TESTS if ("located", test) not in own.index]
-            missing += ["null"] if np.isnan(null) else []
-            rivals = {
-                "null": null,
-                "wrong_answer": own["change"].get(("null", "wrong_answer"), np.nan),
-                "rival": rival,
+            change, own = table.set_index(["choice", "test"])["change"], self._findings[str(fact)]
+            label = own.label(own.answers["known"][0], own.answers["in_ffn"][0])
+            row = {"fact": fact, "label": label, "neurons": counts.get(fact, 0), "p_value": own.p_value}
+            row |= {test: _change(change, "located", test) for test in TESTS}
+            row |= {
+                "null": _change(change, "null", "paraphrase"),
+                "wrong_answer": _change(change, "null", "wrong_answer"),
             }
-            label = _label(harm, localised, not np.isnan(null)) if known[fact] else "unknown to the model"
-            about = {"fact": fact, "label": label, "neurons": counts.get(fact, 0), "p_value": p_value}
-            rows.append(about | change | rivals | {"missing": ", ".join(missing)})
+            row["rival"] = _change(change, "rival", "paraphrase")
+            row["missing"] = ", ".join(test for test in TESTS if ("located", test) not in change.index)
+            for name, curve in (("carry", "transplant"), ("erase", "erase")):
+                row |= {f"{name}_{share}": own.needed(curve, share / 100).value for share in (50, 80)}
+            rows.append(row | {"name_kept": own.name_kept.value})
         return pd.DataFrame(rows)
+
+    @cached_property
+    def answers(self) -> pd.DataFrame:
+        """For each fact and `question`: the `answer`, "yes", "no" or "unclear", its `value` and 95% interval.
+
+        known: Does the model know it? The value is the subject's gain in nats, as in `knows`.
+        in_ffn: Do the FFNs at the subject carry it? The value is their share, as in `ffn_share`.
+        beyond_name: Is that more than which word the subject is? The value is the share of the answer that
+            neurons move to other subjects while they leave those subjects' names in place.
+        few_neurons: Do at most 0.5% of the neurons carry half of it? The value is their number.
+        own_neurons: Are the neurons that erase it this fact's own? The value is the largest harm to controls.
+        """
+        rows = [
+            (fact, question, answer, *estimate)
+            for fact, own in self._findings.items()
+            for question, (answer, estimate) in own.answers.items()
+        ]
+        return pd.DataFrame(rows, columns=["fact", "question", "answer", "value", "low", "high"])
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """The held-out `share` that `k` neurons, "found" or "random", "transplant" or "erase"."""
+        parts = {
+            ("transplant", carried): self.transplants[self.transplants["choice"] != "sparing"],
+            ("erase", removed): self.erasures.replace({"choice": {"located": "found"}}),
+        }
+        rows = [
+            (fact, curve, choice, k, *share(own))
+            for (curve, share), table in parts.items()
+            for (fact, choice, k), own in table.groupby(["fact", "choice", "k"], sort=False)
+        ]
+        return pd.DataFrame(rows, columns=["fact", "curve", "choice", "k", "share", "low", "high"])
 
     @property
     def sentences(self) -> list[str]:
-        """The verdict in words."""
-        if len(self.labels) == 1:
-            return about_one(self.labels.iloc[0], self.summary)
-        return about_many(self.labels, self.summary)
+        """The verdict in words. The first sentence answers the question."""
+        if len(self._findings) > 1:
+            return about_many(list(self._findings.values()), self.answers, self.labels)
+        return about_one(next(iter(self._findings.values())), self.labels.iloc[0], self.peers)
+
+    @cached_property
+    def _findings(self) -> dict[str, Findings]:
+        tables = (self.shares, self.transplants, self.effects, self.erasures)
+        groups = [(table[:0], dict(iter(table.groupby("fact")))) for table in tables]
+        return {
+            row["fact"]: Findings(row, *(own.get(row["fact"], empty) for empty, own in groups), self.few)  # type: ignore[call-arg]
+            for _, row in self.known.iterrows()
+        }
 
     @cached_property
     def _by_fact(self) -> pd.DataFrame:
         return pooled(self.effects, ["fact", "choice", "test"])
 
 
-def _by_test(values: pd.Series, choice: str) -> dict[str, float]:
-    """A choice's figure for each test, or for its stand-in, or NaN."""
-    return {t: values.get((choice, t), values.get((choice, STAND_INS.get(t, t)), np.nan)) for t in TESTS}
-
-
-def _label(harm: dict[str, float], localised: bool, has_null: bool) -> str:
-    if not localised or harm["unrelated"] > SPARED or harm["text"] > SPARED:
-        return "not localised"
-    shared = {"answer": harm["same_answer"], "relation": harm["same_relation"]}
-    if harmed := [label for label, size in shared.items() if size > SPARED]:
-        return max(harmed, key=shared.__getitem__)
-    if np.isnan(list(shared.values())).any():
-        return "undecided"
-    if not harm["same_subject"] <= SPARED:
-        return "subject"
-    return "fact-specific" if has_null and not np.isnan(harm["unrelated"]) else "undecided"
+def _change(changes: pd.Series, choice: str, test: str) -> float:
+    """A choice's change in a test, or in its stand-in, or NaN."""
+    return changes.get((choice, test), changes.get((choice, STAND_INS.get(test, test)), np.nan))

@@ -5,10 +5,20 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from ffnmem.localise.sentences import NAMES
 from ffnmem.plot.inputs import rows_of
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
 
+NAMES = {
+    "paraphrase": "unseen wordings",
+    "new_context": "the wording in new contexts",
+    "same_relation": "facts with the same relation",
+    "other_subject": "the wording with other subjects",
+    "same_answer": "facts with the same answer",
+    "bare_answer": "the answer in neutral sentences",
+    "same_subject": "facts about the same subject",
+    "unrelated": "unrelated facts",
+    "text": "ordinary text",
+}
 _CHOICES = {
     "located": ("Located neurons", RED),
     "rival": ("Attention's channels", BLUE),
@@ -37,7 +47,7 @@ def verdict(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     shown = table.loc[table["test"].isin(tests), ["change", "change_high"]].max().max()
     ax.set(xlim=(-1.02, np.clip(1.1 * shown, 0.25, 1)), ylim=(len(tests) - 0.5, -0.6))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    ax.set(xlabel="Change of probability", title="What zeroing removes, on prompts that didn't choose")
+    ax.set(xlabel="Change of probability", title="Effect of zeroing the neurons, on held-out prompts")
     entries = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
     ax.legend(entries.values(), entries.keys(), loc="lower left")
     return ax

@@ -7,7 +7,8 @@ import numpy as np
 from ffnmem import plot
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.localise.knowing import knows
-from ffnmem.localise.verifying import unseen_wordings, verify
+from ffnmem.localise.swaps import led_in
+from ffnmem.localise.verifying import verify
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import check_subject, encode_fact, first_prompt
 from ffnmem.reports.pages import Section
@@ -68,7 +69,8 @@ def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
     for fact in facts:
         try:
             check_subject(model, first_prompt(model, fact))
-            unseen_wordings(model, encode_fact(model, fact))
+            for prompt in encode_fact(model, fact):
+                led_in(model, prompt, 2)  # the longest
             usable.append(fact)
         except ValueError as error:
             reasons.append(str(error))

@@ -29,14 +29,14 @@ def test_languages_are_aligned_name_for_name():
 
 
 @BY_LANGUAGE
-def test_six_wordings_of_which_four_end_in_the_answer(facts):
+def test_nine_wordings_of_which_seven_end_in_the_answer(facts):
     for fact in facts:
-        assert ["[Y]" in prompt for prompt in fact.prompts] == [False] * 4 + [True] * 2
+        assert ["[Y]" in prompt for prompt in fact.prompts] == [False] * 4 + [True] * 2 + [False] * 3
         assert all(prompt.count(fact.subject) == 1 for prompt in fact.prompts)
         assert not any(fact.answer in prompt.replace(fact.subject, "") for prompt in fact.prompts)
         sentences = [fill(prompt, fact.answer, fact.subject) for prompt in fact.prompts]
-        assert [sentence.answer_first for sentence in sentences] == [False] * 5 + [True]
-    assert len({prompt for fact in facts for prompt in fact.prompts}) == 6 * len(facts)
+        assert [sentence.answer_first for sentence in sentences] == [False] * 5 + [True] + [False] * 3
+    assert len({prompt for fact in facts for prompt in fact.prompts}) == 9 * len(facts)
 
 
 @BY_LANGUAGE

@@ -1,0 +1,117 @@
+"""How many neurons carry a fact to other subjects, and can they do so without the subject's name?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ffnmem.engine.variants import Variant
+from ffnmem.localise.chance import matched_random
+from ffnmem.localise.erasure import Choice
+from ffnmem.localise.folds import Evidence
+from ffnmem.localise.swaps import Bench, Swap, fact_swaps, name_swaps
+from ffnmem.localise.transplant import carriers, first_scores, sparing_the_name
+from ffnmem.model.language_model import Model
+from ffnmem.splitting import seed_for
+from ffnmem.units import Pairs
+
+SIZES = (5, 20, 50, 100, 200, 500, 2000)
+COLUMNS = ["fact", "choice", "readout", "split", "k", "prompt", "prob_source", "prob_before", "prob_after"]
+_SWAPS_A_SPLIT, _JUDGING_A_SPLIT, _NAME_SWAPS, _JUDGING_NAMES = 6, 3, 8, 6
+
+Row = tuple[str, str, int, Bench, Swap, Pairs]
+
+
+def sparing_size(model: Model) -> int:
+    """The neurons that the name-sparing transplant may use: 1,000, or in a small model 3% of them."""
+    return min(1000, max(20, round(0.03 * model.n_layers * model.n_neurons)))
+
+
+@dataclass(frozen=True)
+class Carrying:
+    """A fact's swaps by the split that holds them out, and each split's neurons, best first."""
+
+    evidence: Evidence
+    bench: Bench
+    held_out: list[list[Swap]]
+    chosen: list[Choice]
+    first: dict[Swap, torch.Tensor]
+
+    @classmethod
+    def search(cls, model: Model, evidence: Evidence, k: int) -> "Carrying | None":
+        """A split's neurons are chosen on the swaps that share no wording or peer with its own."""
+        held_out = [fact_swaps(model, own.wordings, own.peers, _SWAPS_A_SPLIT) for _, own in evidence.folds]
+        swaps = list(chain(*held_out))
+        groups = [
+            [s for s in swaps if s.source in own.wordings and s not in held]
+            for (own, _), held in zip(evidence.folds, held_out, strict=True)
+        ]
+        if not all(held_out) or not all(groups):
+            return None
+        bench = Bench(model, swaps, "neurons")
+        first = first_scores(bench)
+        chosen = [Choice.best(scores, SIZES[-1]) for scores in carriers(bench, first, groups, k)]
+        return cls(evidence, bench, held_out, chosen, {swap: first[swap] for swap in groups[0]})
+
+    def test(self, seed: int) -> pd.DataFrame:
+        """A row for each transplant into a held-out peer's prompt."""
+        rows = [row for split in range(len(self.chosen)) for row in self._curve(split, seed)]
+        rows += self._sparing()
+        tables = [
+            measured([row for row in rows if row[3] is own]) for own in dict.fromkeys(r[3] for r in rows)
+        ]
+        return pd.concat(tables, ignore_index=True).assign(fact=str(self.evidence.fact.id))[COLUMNS]
+
+    def random(self, split: int, k: int, seed: int) -> Pairs:
+        """Stand-ins for a split's first `k` neurons, which differ as much between the subjects as they do."""
+        bench, swap = self.bench, self.held_out[split][0]
+        gap = bench.donated(swap.base, swap.source, "neurons") - bench.states[swap.base]["neurons"]
+        rng = np.random.default_rng(seed_for(seed, self.evidence.fact.id, "transplant", split))
+        return matched_random(gap.abs().mean(1).cpu().numpy(), self.chosen[split].units[:k], 1, rng)[0]
+
+    def _curve(self, split: int, seed: int) -> list[Row]:
+        units, swaps = self.chosen[split].units, self.held_out[split][:_JUDGING_A_SPLIT]
+        sizes = [
+            k for k in SIZES if 4 * k <= self.bench.model.n_layers * self.bench.model.n_neurons
+        ] or SIZES[:1]
+        random = self.random(split, sizes[-1], seed)
+        rows = [("found", "answer", split, self.bench, swap, units[:k]) for k in sizes for swap in swaps]
+        return rows + [("random", "answer", split, self.bench, swaps[0], random[:k]) for k in sizes]
+
+    def _sparing(self) -> list[Row]:
+        """In the first split alone. The name is judged in a prompt, and of peers, that didn't choose."""
+        model, fact, (choosing, judging) = self.bench.model, self.evidence.fact, self.evidence.folds[0]
+        taught, asked = (
+            name_swaps(model, fact, choosing.peers, _NAME_SWAPS, slice(1, None)),
+            name_swaps(model, fact, judging.peers, _JUDGING_NAMES, slice(1)),
+        )
+        if not taught or not asked:
+            return []
+        k, names = sparing_size(model), Bench(model, asked, "neurons", own=True)
+        units = Choice.best(
+            sparing_the_name(self.bench, self.first, Bench(model, taught, "neurons", own=True), k), k
+        ).units
+        rows: list[Row] = [("sparing", "answer", 0, self.bench, swap, units) for swap in self.held_out[0]]
+        return rows + [("sparing", "name", 0, names, swap, units) for swap in asked]
+
+
+def measured(rows: Sequence[Row]) -> pd.DataFrame:
+    bench = rows[0][3]
+    outcomes = bench.batch.run(Variant(bench.target[s], bench.transplant(s, units)) for *_, s, units in rows)
+    listed = [
+        (
+            choice,
+            readout,
+            split,
+            len(units),
+            swap.base.text,
+            bench.clean[swap.source].prob,
+            bench.clean[bench.target[swap]].prob,
+            outcome.prob,
+        )
+        for (choice, readout, split, _, swap, units), outcome in zip(rows, outcomes, strict=True)
+    ]
+    return pd.DataFrame(listed, columns=COLUMNS[1:])

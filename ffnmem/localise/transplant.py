@@ -1,0 +1,85 @@
+"""The search for neurons at the subject that carry a fact into other subjects' prompts.
+
+A neuron's first score is (its activation at the source − at the peer) × the gradient of the answer's
+log-probability, averaged over points on the way from the peer to the source. Each later round transplants
+the best neurons so far, takes the same product there, and adds it to the scores.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ffnmem.localise.erasure import Choice
+from ffnmem.localise.swaps import Bench, Swap
+
+Scores = Float[Tensor, "layer neuron"]
+
+# How far from the peer's activations the gradient is taken. Near the source the answer no longer changes.
+_POINTS = (0.05, 0.15, 0.3, 0.6)
+_ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 4, 6
+# The first weight of the name against the answer, and how far a round moves the scores for a full shortfall.
+_NAME_WEIGHT, _STEP = 1.15, 1.2
+# The shares of the answer's and of the name's probability that the rounds aim for. The name's has room to
+# fall.
+_WANTED = {"answer": 0.9, "name": 1.15}
+
+
+def first_scores(bench: Bench, *, margin: bool = False) -> dict[Swap, Scores]:
+    """Each swap's scores at one of the points, which the swaps take in turn."""
+    trials = [(swap, bench.blend(swap, point)) for swap, point in zip(bench.swaps, cycle(_POINTS))]
+    return {
+        swap: effect for swap, (_, effect) in zip(bench.swaps, bench.effects(trials, margin), strict=True)
+    }
+
+
+def carriers(
+    bench: Bench, first: dict[Swap, Scores], groups: Sequence[Sequence[Swap]], k: int
+) -> list[Scores]:
+    """Scores for each group of swaps, chosen on that group alone. The groups share their passes."""
+    scores = [2 * _scaled([first[swap] for swap in group], k) for group in groups]
+    turns = [cycle(group) for group in groups]
+    for _ in range(_ROUNDS):
+        chosen = [Choice.best(own, k).units for own in scores]
+        trials = [
+            (s, bench.transplant(s, u))
+            for u, own in zip(chosen, turns, strict=True)
+            for s in islice(own, _SWAPS_A_ROUND)
+        ]
+        found = (effect for _, effect in bench.effects(trials, margin=False))
+        scores = [own + _scaled(list(islice(found, _SWAPS_A_ROUND)), k) for own in scores]
+    return scores
+
+
+def sparing_the_name(bench: Bench, first: dict[Swap, Scores], names: Bench, k: int) -> Scores:
+    """Scores whose best `k` neurons move the answer of the swaps in `first`, and leave the peer's own name.
+
+    A round adds to the scores only for the prompts that fall short, so it doesn't push an answer that is won.
+    """
+    scores = _scaled(list(first.values()), k) - _NAME_WEIGHT * _scaled(
+        list(first_scores(names, margin=True).values()), k
+    )
+    turns: dict[str, tuple[Bench, Iterator[Swap]]] = {
+        "answer": (bench, cycle(first)),
+        "name": (names, cycle(names.swaps)),
+    }
+    for _ in range(_SPARING_ROUNDS):
+        units = Choice.best(scores, k).units
+        for readout, (own, waiting) in turns.items():
+            swaps = list(islice(waiting, _SWAPS_A_ROUND))
+            found = own.effects([(swap, own.transplant(swap, units)) for swap in swaps], margin=False)
+            aims = [own.clean[swap.own if readout == "name" else swap.source].logprob for swap in swaps]
+            reached = np.exp(np.minimum([outcome.logprob for outcome, _ in found] - np.array(aims), 1))
+            short = (1 - reached / _WANTED[readout]).clip(0).tolist()
+            effects = [weight * effect for weight, (_, effect) in zip(short, found, strict=True)]
+            scores = scores + _STEP * float(np.mean(short)) * _scaled(effects, k)
+    return scores
+
+
+def _scaled(effects: Sequence[Scores], k: int) -> Scores:
+    """The mean effect, in units of the mean size of its `k` largest entries."""
+    mean = torch.stack(list(effects)).mean(0)
+    return mean / mean.abs().flatten().topk(min(k, mean.numel())).values.mean().clamp(min=1e-30)

@@ -31,7 +31,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ffnmem
-from ffnmem.facts.corpus import bundled_corpus, read_corpus
 from ffnmem.runs import manifest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -90,8 +89,9 @@ class Study:
     def corpus(self, source: str, *, language: str = "en", limit: int | None = None) -> list[str]:
         """The first texts of an outside corpus. Quick mode has a few bundled ones in the language."""
         if self.quick:
-            return bundled_corpus(language)[:QUICK_TEXTS]
-        return list(islice(read_corpus(self.data(source)), limit))
+            bundled = ffnmem.read_corpus(None)
+            return [text for text in bundled if ("。" in text) == (language == "zh")][:QUICK_TEXTS]
+        return list(islice(ffnmem.read_corpus(self.data(source)), limit))
 
 
 def conduct(

@@ -9,10 +9,7 @@ from _common import Study, launch
 from _editing_text import sections
 
 import ffnmem
-from ffnmem import Evaluation, Fact, Rewrite
-from ffnmem.editing.covariance import Ordinary
-from ffnmem.editing.rome_memit import default_layers
-from ffnmem.statistics import summarise
+from ffnmem import Evaluation, Fact, Rewrite, default_layers, summarise
 
 PAPER = {
     "Unedited (paper)": {"score": 33.4, "efficacy": 25.0, "paraphrase": 27.4, "neighborhood": 74.9},
@@ -35,6 +32,7 @@ def one_wording(fact: Fact) -> Fact:
     return replace(fact, paraphrases=(), id=str(fact.id))
 
 
+@ffnmem.splits()
 def in_blocks(model: ffnmem.Model, blocks: list[list], **options: Any) -> Evaluation:
     return ffnmem.try_edits(model, [item for block in blocks for item in block], **options)
 
@@ -95,7 +93,6 @@ def by_layer(study: Study, model: ffnmem.Model, known: list[Rewrite], options: d
     trace = run.table(
         "trace", ffnmem.trace, model, facts, sites="ffn", at="subject_last", window=3, samples=5
     )
-    Ordinary(model, None).roots(layers)  # One pass fills the cache for all of them.
     options = options | {"prefixes": options.get("prefixes", 4)}
     results = {
         layer: tried(study, f"layer_{layer}", model, known, layers=layer, **options) for layer in layers

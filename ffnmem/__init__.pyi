@@ -7,6 +7,7 @@ from .editing.evaluation import evaluate_edit as evaluate_edit
 from .editing.evaluation import try_edits as try_edits
 from .editing.methods import edit as edit
 from .editing.metrics import Evaluation as Evaluation
+from .editing.rome_memit import default_layers as default_layers
 from .facts.corpus import read_corpus as read_corpus
 from .facts.fact import Fact as Fact
 from .facts.load import load_facts as load_facts

@@ -19,6 +19,7 @@ of outside data may go into those.
 """
 
 import argparse
+import hashlib
 import os
 import shutil
 import sys
@@ -31,7 +32,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ffnmem
-from ffnmem.runs import manifest
+from ffnmem.runs import manifest  # noqa: TID251
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICK_FACTS = 24
@@ -92,6 +93,11 @@ class Study:
             bundled = ffnmem.read_corpus(None)
             return [text for text in bundled if ("。" in text) == (language == "zh")][:QUICK_TEXTS]
         return list(islice(ffnmem.read_corpus(self.data(source)), limit))
+
+
+def digest(*parts: object) -> str:
+    """A file name for a saved result, from the `repr` of all that decides it."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def conduct(

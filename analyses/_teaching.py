@@ -6,13 +6,11 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from _common import digest
 from transformers import AutoModelForCausalLM
 
 import ffnmem
 from ffnmem import Fact, Model
-from ffnmem.model.prompts import Prompt, encode
-from ffnmem.model.quiet import quiet_libraries
-from ffnmem.runs.keys import digest
 
 # By language: the pieces of a name, and for each relation four wordings and ten answers. All model-written.
 NAMES = {
@@ -65,25 +63,25 @@ def teach(
 
     The checkpoint is kept under `store`, and reused while the model, the facts and this code stay the same.
     """
-    folder = store / f"taught-{digest([model, list(facts), epochs, seed, only, _train])}"
+    key = digest(model.fingerprint(), list(facts), epochs, seed, only, Path(__file__).read_bytes())
+    folder = store / f"taught-{key}"
     if not (folder / "done").exists():
         model.export(folder)
-        with quiet_libraries():
-            plain = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
-            _train(plain.to(model.device), encode(model, facts), epochs, seed, only)
-            plain.save_pretrained(folder)
+        plain = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
+        _train(plain.to(model.device), ffnmem.tokenize(model, facts), epochs, seed, only)
+        plain.save_pretrained(folder)
         (folder / "done").touch()
     return ffnmem.load_model(folder)
 
 
-def _train(plain: torch.nn.Module, prompts: list[Prompt], epochs: int, seed: int, only: str) -> None:
+def _train(plain: torch.nn.Module, prompts: list, epochs: int, seed: int, only: str) -> None:
     """Adam on the answers' tokens, with no dropout. An epoch shows each fact in one wording."""
     plain.eval().requires_grad_(False)
     free = [
         weight.requires_grad_() for name, weight in plain.transformer.h.named_parameters() if only in name
     ]
     rng = random.Random(seed)
-    by_fact: dict[str, list[Prompt]] = {}
+    by_fact: dict[str, list] = {}
     for prompt in prompts:
         if prompt.wording < TAUGHT_WORDINGS:
             by_fact.setdefault(prompt.fact.id, []).append(prompt)
@@ -106,7 +104,7 @@ def _train(plain: torch.nn.Module, prompts: list[Prompt], epochs: int, seed: int
         schedule.step()
 
 
-def _loss(plain: torch.nn.Module, batch: list[Prompt]) -> torch.Tensor:
+def _loss(plain: torch.nn.Module, batch: list) -> torch.Tensor:
     """The batch runs as one row without padding. Positions that start again keep its prompts apart."""
     ids, positions, answers, targets = [], [], [], []
     for prompt in batch:

@@ -12,13 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
-from ffnmem.attribution.verified import FEWEST_CANDIDATES
-from ffnmem.facts.selection import sample
-from ffnmem.model.prompts import encode
-from ffnmem.plot.theme import BLACK, GREY, PALETTE, themed
-from ffnmem.reports.pages import Section
+from ffnmem import Section, sample, summarise
+from ffnmem.plot import BLACK, GREY, PALETTE, themed
 from ffnmem.splitting import seed_for
-from ffnmem.statistics import summarise
 
 # Each model's language, number of facts, and whether every neuron is zeroed.
 MODELS = {
@@ -28,12 +24,15 @@ MODELS = {
 }
 CHEAP = ["activation", "gradient", "relp", "direct", "integrated_gradients"]
 TOP, SHORTLIST, RANDOM = 20, 500, 1000
+# The fewest candidates that method="verified" measures, as it does for a top 20.
+FEWEST_CANDIDATES = 200
 SCREEN = "gradient with large activations"
 METHODS = [*CHEAP, "logprob_increase", "verified", "ablation", SCREEN]
 DEPTHS = [20, 50, 100, 200, 300, 500]
 NEURON = ["fact", "layer", "neuron"]
 
 
+@ffnmem.splits()
 def timed(model: ffnmem.Model, facts: list[ffnmem.Fact], **options: Any) -> pd.DataFrame:
     """`attribute` on one prompt at a time, with each row's `rank` and the CPU `seconds` of its call."""
     tables = []
@@ -51,7 +50,7 @@ def known_facts(
     every = [replace(fact, paraphrases=()) for fact in study.facts(language=language)]
     if study.quick:
         return every[:2]
-    short = [p.fact for p in encode(model, every) if len(p.targets) == 1 + (language == "zh")]
+    short = [p.fact for p in ffnmem.tokenize(model, every) if len(p.targets) == 1 + (language == "zh")]
     table = study.run.table(f"{label}-known", ffnmem.knows, model, sample(short, 40, seed=0), controls=every)
     known = set(table.loc[table["known"] & ~table["copyable"], "fact"])
     return sample([fact for fact in short if fact.id in known], count, seed=0)

@@ -1,5 +1,6 @@
 """Does Meng et al.'s pattern appear: the FFN at the subject's last token, and attention at the end?"""
 
+import math
 import random
 from dataclasses import dataclass, replace
 
@@ -9,9 +10,7 @@ from _common import Study, launch
 from _wording import spread
 
 import ffnmem
-from ffnmem import Fact, Model, Section
-from ffnmem.interventions.windows import windows
-from ffnmem.statistics import summarise
+from ffnmem import Fact, Model, Section, summarise
 
 
 @dataclass(frozen=True)
@@ -90,11 +89,15 @@ HOLDING = (
 ESTIMATE = "One backward pass per noise sample estimates every cell. r compares it with the exact effects."
 
 
+def tokens(model: Model, text: str) -> int:
+    return len(ffnmem.tokenize(model, text)[0].body)
+
+
 def choose(study: Study, plan: Plan, model: Model) -> tuple[list[Fact], list[Fact], dict[str, object]]:
     """The facts to trace, all those tried, and their counts. known_1000 keeps the paper's rule."""
     tried = [replace(fact, paraphrases=()) for fact in study.facts(plan.source, language=plan.language)]
     if plan.longest and not study.quick:
-        tried = [fact for fact in tried if len(model.vocabulary.split(fact.prompts[0])[0]) <= plan.longest]
+        tried = [fact for fact in tried if tokens(model, fact.prompts[0]) <= plan.longest]
     table = study.run.table(f"{plan.name}-known", ffnmem.knows, model, tried)
     known = table["known" if plan.source == "bundled" else "correct"]
     usable = set(table["fact"][known & ~table["copyable"]])
@@ -134,11 +137,12 @@ def trace_all(study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:
         if plan is GPT2:
             jobs.append(("gpt2-swap", "exact", {"swap": other_subjects(facts, tried)}))
             counts["gpt2-swap"] = counts[plan.name] | {"noise samples": 0}
+        # The default window is a fifth of the depth, with its extra layer below.
+        reaches_first = math.ceil(model.n_layers / 5) // 2 + 1
         for run, kind, options in jobs:
             table = study.run.table(
                 f"{run}-{kind}", ffnmem.trace, model, facts, samples=plan.samples, **options
             )
-            reaches_first = sum(0 in window for window in windows(model.n_layers, None))
             depth = (table["layer"] + 0.5) / model.n_layers
             tables.append(table.assign(run=run, kind=kind, depth=depth, first=table["layer"] < reaches_first))
     traces = pd.concat(tables, ignore_index=True)

@@ -1,5 +1,7 @@
 """On multilingual BERT, do the neurons found for a fact in one language hold it in the other?"""
 
+from dataclasses import replace
+
 import pandas as pd
 from _common import Study, launch
 from matplotlib.axes import Axes
@@ -7,40 +9,65 @@ from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.engine.neurons import pairs_by_fact
-from ffnmem.localise.controls import Pool
-from ffnmem.localise.gates import zeroing
-from ffnmem.localise.sentences import NAMES
-from ffnmem.localise.verdict import pooled
-from ffnmem.localise.verifying import Trial, measure
-from ffnmem.model.prompts import encode
-from ffnmem.plot.theme import axes, themed
+from ffnmem.plot import axes, themed
+from ffnmem.splitting import seed_for
 
 LANGUAGES = {"en": "English", "zh": "Chinese"}
 MOST_FACTS = 30
 LABELS = {
     "translation": "the same fact",
-    **{t: NAMES[t] for t in ("same_relation", "same_answer", "same_subject", "unrelated")},
+    "same_relation": "facts with the same relation",
+    "same_answer": "facts with the same answer",
+    "same_subject": "facts about the same subject",
+    "unrelated": "unrelated facts",
 }
+MOST_CONTROLS = {"same_relation": 8, "same_answer": 6, "same_subject": 3, "unrelated": 3}
 
 
 def name_of(fact: Fact) -> str:
     return fact.id.rpartition("/")[0]
 
 
+def kinship(fact: Fact, other: Fact) -> str | None:
+    """The kind of control that `other` is for the fact. A restatement of the fact is none."""
+    shared = {
+        part for part in ("subject", "relation", "answer") if getattr(fact, part) == getattr(other, part)
+    }
+    if (other.subject, other.answer) == (fact.answer, fact.subject) or {*fact.prompts} & {*other.prompts}:
+        return None
+    if "subject" in shared:
+        return "same_subject" if len(shared) == 1 else None
+    return "same_answer" if "answer" in shared else "same_relation" if shared else "unrelated"
+
+
+def controls_of(model: Model, fact: Fact, others: list[Fact]) -> dict[str, list[Fact]]:
+    """Facts of each kind in one random wording. Twice as many are drawn, and the correct ones go first."""
+    others, found = sorted(others, key=lambda other: seed_for(0, other.id)), {}
+    for kind, most in MOST_CONTROLS.items():
+        drawn = []
+        for other in [other for other in others if kinship(fact, other) == kind][: 2 * most]:
+            wordings = (other.prompt, *other.paraphrases)
+            wording = wordings[seed_for(0, other.id, "wording") % len(wordings)]
+            drawn.append(replace(other, prompt=wording, paraphrases=()))
+        if drawn:
+            wrong = ~ffnmem.score(model, drawn)["correct"].to_numpy()
+            found[kind] = [drawn[n] for n in wrong.argsort(kind="stable")[:most]]
+    return found
+
+
 @ffnmem.splits(fewest=8)
 def transfer(model: Model, facts: list[Fact], *, controls: list[Fact], others: list[Fact]) -> pd.DataFrame:
     """Zero each fact's neurons in its translation among `others`, and in that one's controls."""
-    neurons = pairs_by_fact(model, facts, ffnmem.locate(model, facts, controls=controls))
-    pool, translations = Pool(model, others, seed=0), {name_of(other): other for other in others}
-    trials = {}
+    neurons, translations = ffnmem.locate(model, facts, controls=controls), {name_of(f): f for f in others}
+    tables = []
     for fact in facts:
-        wordings = encode(model, translations[name_of(fact)])
-        tests = {"translation": wordings, **pool.controls(wordings[0].fact, wordings)}
-        trials[fact] = [
-            Trial("located", test, zeroing(p, neurons[fact.id])) for test in tests for p in tests[test]
-        ]
-    return measure(model, trials)
+        own, translation = (
+            neurons.loc[neurons["fact"] == fact.id, ["layer", "neuron"]],
+            translations[name_of(fact)],
+        )
+        for test, tested in {"translation": [translation], **controls_of(model, translation, others)}.items():
+            tables.append(ffnmem.ablate(model, tested, own).assign(fact=fact.id, test=test))
+    return pd.concat(tables, ignore_index=True)
 
 
 def main(study: Study) -> None:
@@ -65,7 +92,8 @@ def main(study: Study) -> None:
         effects = run.table(
             f"from_{source}", transfer, model, chosen, controls=facts[source], others=facts[target]
         )
-        changes = pooled(effects, ["fact", "test"]).query("test in @LABELS")
+        sums = effects.groupby(["fact", "test"], sort=False)[["prob_before", "prob_after"]].sum()
+        changes = (sums["prob_after"] / sums["prob_before"] - 1).reset_index(name="change")
         wide = changes.pivot(index="fact", columns="test", values="change")
         neighbours = wide.reindex(columns=["same_relation", "same_answer"]).mean(axis=1)
         gap = ffnmem.summarise((wide["translation"] - neighbours).reset_index(name="gap"), "gap", []).iloc[0]

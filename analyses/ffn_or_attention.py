@@ -1,18 +1,16 @@
-"""Are facts stored in the FFN, with attention only routing to them? Grafts, and the router test."""
+"""Are facts stored in the FFN, with attention only routing to them? A test by grafting."""
 
 from dataclasses import replace
 
 import pandas as pd
 from _common import Study, launch
-from _router import router
 from _teaching import RATE, TAUGHT_WORDINGS, invent, teach
 from _wording import spread
 from matplotlib.axes import Axes
 
 import ffnmem
-from ffnmem import Fact, Model, Section
-from ffnmem.plot.theme import axes, themed
-from ffnmem.statistics import summarise
+from ffnmem import Fact, Model, Section, summarise
+from ffnmem.plot import axes, themed
 
 SEEDS, PEOPLE, EPOCHS = 2, 25, 40
 PARTS = ("ffn", "attention", "keys", "values")
@@ -37,6 +35,7 @@ LIMITS = (
 )
 
 
+@ffnmem.splits()
 def recall(model: Model, facts: list[Fact], strangers: dict[str, str]) -> pd.DataFrame:
     """One row a fact. `strangers` gives each a subject that has another answer."""
     taught = [replace(fact, paraphrases=()) for fact in facts]
@@ -176,15 +175,13 @@ def main(study: Study) -> None:
     run.save("grafts", summary, summary=True)
     run.figure("recall", draw_recall(rows))
     run.figure("layers", ffnmem.plot.graft_curve, pd.concat(layers, ignore_index=True))
-    routed, routing = router(study)
     layer_text = "Unlike the margin, this gain includes learning what the answers look like."
     sections = [
         Section("Grafting taught facts", METHOD, ["recall", "grafts"]),
         Section("One layer at a time", layer_text, ["layers"]),
-        routing,
         Section("Limits", LIMITS),
     ]
-    run.report("FFN or attention?", [*findings(rows, summary, sizes[0]), *routed], sections)
+    run.report("FFN or attention?", findings(rows, summary, sizes[0]), sections)
 
 
 if __name__ == "__main__":

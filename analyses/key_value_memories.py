@@ -1,7 +1,6 @@
 """Is an FFN a key-value memory? Geva et al.'s (2021) two measures, in English and in Chinese."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,15 +11,8 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 import ffnmem
-from ffnmem import Model, Section
-from ffnmem.engine.batches import run, scan
-from ffnmem.engine.reading import every_layer
-from ffnmem.engine.unembedding import Readout, masked_text
-from ffnmem.engine.variants import Variant
-from ffnmem.memories.values import measure_rise
-from ffnmem.model.prompts import Excerpt, encode, excerpts
-from ffnmem.plot.theme import BLUE, GREY, RED, themed
-from ffnmem.statistics import interval
+from ffnmem import Model, Section, interval
+from ffnmem.plot import BLUE, GREY, RED, themed
 
 # Each model's corpus, its language, and how many of its texts are scanned and then sampled for predictions.
 SETTINGS = {
@@ -29,31 +21,34 @@ SETTINGS = {
 }
 CHECKED_NEURONS = 10
 CHECK_FACTS = 4
+LENGTH = 128
+
+
+def token_ids(model: Model, text: str) -> list[int]:
+    return [part.ids[at] for part in ffnmem.tokenize(model, text, length=LENGTH) for at in part.body]
 
 
 def next_tokens(model: Model, corpus: list[str], triggers: pd.DataFrame) -> np.ndarray:
     """The token that follows each trigger, or −1 at the end of a text."""
-    ids = [[*model.vocabulary.split(text)[0], -1] for text in corpus]
+    ids = [[*token_ids(model, text), -1] for text in corpus]
     return np.array(
         [ids[text][at + 1] for text, at in zip(triggers["text"], triggers["position"], strict=True)]
     )
 
 
+@ffnmem.splits()
 def masked_triggers(model: Model, corpus: list[str]) -> pd.DataFrame:
     """The token under the mask at which each neuron fires most."""
     best = np.full((model.n_layers, model.n_neurons), -np.inf)
     hidden = np.full(best.shape, -1)
 
-    def keep(rows: Sequence[Excerpt], layer: int, activations: torch.Tensor) -> None:
-        for excerpt, row in zip(rows, activations, strict=True):
-            value, where = (part.cpu().numpy() for part in row[list(excerpt.answer)].float().max(0))
-            better = value > best[layer]
-            best[layer, better], hidden[layer, better] = (
-                value[better],
-                np.take(excerpt.targets, where[better]),
-            )
+    def keep(passage: Any, activations: torch.Tensor) -> None:
+        value, where = (part.numpy() for part in activations.max(1))
+        better = value > best
+        best[better], hidden[better] = value[better], np.take(passage.targets, where[better])
 
-    scan(model, (e for e in excerpts(model, corpus, length=128, predict=True) if e.answer), keep)
+    passages = [p for p in ffnmem.tokenize(model, corpus, length=LENGTH, predict=True) if p.answer]
+    ffnmem.hidden_states(model, passages, at="answer", each=keep)
     return pd.DataFrame(
         {"unit": np.arange(best.size), "activation": best.ravel(), "token_id": hidden.ravel()}
     )
@@ -62,20 +57,19 @@ def masked_triggers(model: Model, corpus: list[str]) -> pd.DataFrame:
 @ffnmem.splits(whole=True)
 def predictions(model: Model, corpus: list[str], tops: np.ndarray) -> pd.DataFrame:
     """For each layer and sampled position: is the FFN's top token that of one of its firing neurons?"""
-    passages = [e for e in excerpts(model, corpus, length=128, predict=True) if len(e.answer) > 1]
-    variants = []
-    for passage in passages:
-        at = passage.answer if model.masked else passage.answer[1::5]
-        reads = every_layer(model, at, "neurons", "ffn")
-        variants.append(Variant(replace(passage, answer=(), targets=()), reads=reads))
-    outcomes, tables = run(model, variants), []
-    readout = Readout(model, masked_text(model, corpus) if model.masked else ())
-    for layer in range(model.n_layers):
-        activations = torch.cat([outcome.values[layer] for outcome in outcomes])
-        outputs = torch.cat([outcome.values[model.n_layers + layer] for outcome in outcomes])
-        top = torch.cat([logits.argmax(1) for logits in readout.logits([(layer, outputs)])]).cpu().numpy()
-        agrees, fires = tops[layer] == top[:, None], (activations > 0).cpu().numpy()
-        strongest = (activations * model.values(layer).norm(dim=1)).argmax(1).cpu().numpy()
+    passages = [p for p in ffnmem.tokenize(model, corpus, length=LENGTH, predict=True) if len(p.answer) > 1]
+    sampled, tables = slice(None) if model.masked else slice(1, None, 5), []
+    neurons, outputs = (
+        torch.cat(
+            ffnmem.hidden_states(model, passages, site, at="answer", each=lambda _, x: x[:, sampled].clone()),
+            1,
+        )
+        for site in ("neurons", "ffn")
+    )
+    for layer, activations in enumerate(neurons):
+        top = ffnmem.unembed(model, outputs[layer], written_by=layer, corpus=corpus).argmax(1).numpy()
+        agrees, fires = tops[layer] == top[:, None], (activations > 0).numpy()
+        strongest = (activations * model.values(layer).norm(dim=1).cpu()).argmax(1).numpy()
         columns = {
             "none": ~(agrees & fires).any(1),
             "none_by_chance": ~(agrees & np.roll(fires, len(fires) // 2, axis=0)).any(1),
@@ -93,11 +87,20 @@ def readings_checked(model: Model, facts: list[ffnmem.Fact], corpus: list[str]) 
     pairs = np.array([(layer, neuron) for layer in range(model.n_layers) for neuron in neurons])
     ours = ffnmem.project_values(model, pairs, corpus=corpus)["token_id"].to_numpy().reshape(len(pairs), -1)
     values = torch.cat([model.values(layer)[neurons] for layer in range(model.n_layers)])
-    bare = (
-        (values @ model.network.hf.get_output_embeddings().weight.detach().T).topk(10).indices.cpu().numpy()
-    )
-    prompts = [encode(model, fact)[0] for fact in facts]
-    ours, bare = np.hsplit(measure_rise(model, prompts, pairs, np.hstack([ours, bare])), 2)
+    unembedding = model.bridge.original_model.get_output_embeddings().weight.detach()
+    bare = (values @ unembedding.T).topk(10).indices.cpu().numpy()
+    prompts = [ffnmem.tokenize(model, fact)[0] for fact in facts]
+
+    def log_probs(change: Any) -> torch.Tensor:
+        with ffnmem.applied(model, change):
+            states = ffnmem.hidden_states(model, prompts, "residual", at="answer")
+        return torch.stack([ffnmem.unembed(model, x[-1]).log_softmax(1).mean(0) for x in states])
+
+    before, rows = log_probs([]), []
+    for (layer, neuron), tokens in zip(pairs, np.hstack([ours, bare]), strict=True):
+        raised = ffnmem.Steer(np.arange(model.n_neurons) == neuron, layer=layer, site="neurons", at="answer")
+        rows.append((log_probs(raised) - before)[:, tokens].double().mean(0).numpy())
+    ours, bare = np.hsplit(np.array(rows), 2)
     means = {"rise": ours.mean(1), "rise_bare": bare.mean(1), "share_rising": (ours > 0).mean(1)}
     return pd.DataFrame({"layer": pairs[:, 0], **means})
 
@@ -149,7 +152,7 @@ def measure(study: Study, name: str) -> tuple[pd.DataFrame, str]:
             | own[["none_by_chance", "strongest", "firing"]].mean().to_dict()
             | rises(checked[checked["layer"] == layer])
         )
-    tokens = sum(len(model.vocabulary.split(text)[0]) for text in corpus)
+    tokens = sum(len(token_ids(model, text)) for text in corpus)
     origin = source.partition("/")[0]
     about = f"{short}: {tokens:,} tokens of {origin}, and predictions at {len(own):,} positions."
     return pd.DataFrame(rows), about

@@ -1,6 +1,8 @@
 """Dai et al.'s (2022) knowledge-neuron experiment on bert-base-cased, and EleutherAI's published neurons."""
 
 import json
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,20 +12,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
-from ffnmem.engine.batches import run
-from ffnmem.engine.neurons import as_pairs, change_neurons
-from ffnmem.engine.results import prompt_table
-from ffnmem.engine.variants import Variant
-from ffnmem.facts.selection import sample
-from ffnmem.localise.knowledge_neurons import knowledge_neurons
-from ffnmem.model.prompts import encode
-from ffnmem.plot.theme import BLACK, BLUE, GREY, RED, axes, themed
-from ffnmem.reports.pages import Section
-from ffnmem.statistics import RESAMPLES
+from ffnmem import Section, sample
+from ffnmem.plot import BLACK, BLUE, GREY, RED, axes, themed
 
 FACTORS = {"zeroed": 0.0, "doubled": 2.0}
 # The selection uses only the largest scores, which a loose integral already has right.
 TOLERANCE = 0.05
+RESAMPLES = 2000
 OURS, BASELINE = "integrated gradients", "activation"
 PAPER = {
     (OURS, "zeroed"): -0.290,
@@ -34,28 +29,23 @@ PAPER = {
 PAPER_COUNT = 4.13
 
 
+def knowledge_neurons(
+    study: Study, name: str, model: ffnmem.Model, facts: list, **options: Any
+) -> pd.DataFrame:
+    """The paper's choice, with no limit on a fact's number of neurons."""
+    every = model.n_layers * model.n_neurons
+    return study.run.table(name, ffnmem.locate, model, facts, method="knowledge_neurons", k=every, **options)
+
+
+@ffnmem.splits()
 def effects(model: ffnmem.Model, facts: list[ffnmem.Fact], chosen: pd.DataFrame) -> pd.DataFrame:
-    """`ablate` and `amplify` at the mask for each method's neurons, all from one unchanged pass a prompt."""
-    prompts = encode(model, facts)
-    sets = {key: as_pairs(model, rows) for key, rows in chosen.groupby(["method", "fact"])}
-    cases = [(method, change) for method in chosen["method"].unique() for change in FACTORS]
-    variants = []
-    for prompt in prompts:
-        variants.append(Variant(prompt))
-        for method, change in cases:
-            pairs = sets.get((method, prompt.fact.id), as_pairs(model, []))
-            variants.append(Variant(prompt, change_neurons(pairs, prompt.answer, scale=FACTORS[change])))
-    outcomes = run(model, variants, ranks=True)
-    groups = [outcomes[start : start + 1 + len(cases)] for start in range(0, len(outcomes), 1 + len(cases))]
-    rows = pd.DataFrame(
-        [
-            (*case, old.prob, new.prob, old.rank, new.rank)
-            for old, *changed in groups
-            for case, new in zip(cases, changed, strict=True)
-        ],
-        columns=["method", "change", "prob_before", "prob_after", "rank_before", "rank_after"],
-    )
-    return prompt_table(prompts, len(cases), **rows)
+    """Each method's neurons, zeroed and doubled at the mask. A fact that has none stays as it is."""
+    tables = []
+    for fact, method, change in product(facts, chosen["method"].unique(), FACTORS):
+        own = chosen.loc[(chosen["fact"] == fact.id) & (chosen["method"] == method), ["layer", "neuron"]]
+        table = ffnmem.measure(model, fact, ffnmem.Scale(own, FACTORS[change], at="answer"))
+        tables.append(table.assign(method=method, change=change))
+    return pd.concat(tables, ignore_index=True)
 
 
 def reproduce(study: Study, usable: list[ffnmem.Fact]) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
@@ -64,8 +54,8 @@ def reproduce(study: Study, usable: list[ffnmem.Fact]) -> tuple[pd.DataFrame, pd
     facts = sample(usable, study.pick(10 * len({fact.relation for fact in usable}), quick=6), seed=0)
     facts.sort(key=lambda fact: fact.relation)
     found = {
-        OURS: study.run.table("neurons", knowledge_neurons, model, facts, tolerance=TOLERANCE),
-        BASELINE: study.run.table("baseline", knowledge_neurons, model, facts, attribution="activation"),
+        OURS: knowledge_neurons(study, "neurons", model, facts, tolerance=TOLERANCE),
+        BASELINE: knowledge_neurons(study, "baseline", model, facts, attribution="activation"),
     }
     chosen = pd.concat(found, names=["method"]).reset_index("method").reset_index(drop=True)
     listed = pd.DataFrame({"fact": [f.id for f in facts], "relation": [f.relation for f in facts]})
@@ -79,7 +69,8 @@ def replicate(study: Study, usable: list[ffnmem.Fact]) -> pd.DataFrame:
     options = {"threshold": 0.3, "share": 0.301, "min_prompts": 1, "target": None}
     if study.quick:
         facts = usable[:2]
-        theirs = knowledge_neurons(model, facts, steps=20, **options)[["fact", "layer", "neuron"]]
+        stand_in = knowledge_neurons(study, "stand-in", model, facts, steps=20, **options)
+        theirs = stand_in[["fact", "layer", "neuron"]]
     else:
         path = study.data("eleuther_neurons/bert-base-uncased_pararel_neurons_0.json")
         published = json.loads(path.read_bytes())
@@ -87,7 +78,7 @@ def replicate(study: Study, usable: list[ffnmem.Fact]) -> pd.DataFrame:
         theirs = pd.DataFrame(
             [(f.id, *pair) for f in facts for pair in published[f.id]], columns=["fact", "layer", "neuron"]
         )
-    ours = study.run.table("uncased", knowledge_neurons, model, facts, tolerance=TOLERANCE, **options)
+    ours = knowledge_neurons(study, "uncased", model, facts, tolerance=TOLERANCE, **options)
     return theirs.merge(ours, how="outer", indicator="side")
 
 

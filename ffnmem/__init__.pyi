@@ -13,6 +13,7 @@ from .facts.fact import Fact as Fact
 from .facts.load import load_facts as load_facts
 from .facts.load import load_rewrites as load_rewrites
 from .facts.rewrite import Rewrite as Rewrite
+from .facts.selection import sample as sample
 from .interventions.activations import Patch as Patch
 from .interventions.activations import Scale as Scale
 from .interventions.base import applied as applied
@@ -30,13 +31,18 @@ from .interventions.measuring import amplify as amplify
 from .interventions.measuring import measure as measure
 from .interventions.measuring import patch as patch
 from .interventions.measuring import score as score
+from .interventions.steering import Steer as Steer
 from .localise.chance import against_chance as against_chance
+from .localise.chance import matched_random as matched_random
 from .localise.knowing import knows as knows
 from .localise.locating import locate as locate
 from .localise.verdict import Verdict as Verdict
 from .localise.verifying import verify as verify
 from .memories.contrast import contrast as contrast
 from .memories.logit_lens import logit_lens as logit_lens
+from .memories.states import hidden_states as hidden_states
+from .memories.states import tokenize as tokenize
+from .memories.states import unembed as unembed
 from .memories.triggers import find_triggers as find_triggers
 from .memories.values import project_values as project_values
 from .memories.walk import walk_ffn as walk_ffn
@@ -52,6 +58,7 @@ from .reports.pages import Section as Section
 from .runs.report import report as report
 from .runs.run import Run as Run
 from .splitting import splits as splits
+from .statistics import interval as interval
 from .statistics import mean_by_role as mean_by_role
 from .statistics import summarise as summarise
 from .tracing.causal_trace import trace as trace

@@ -1,9 +1,12 @@
-"""Every study runs in quick mode, and every committed report is fit to commit."""
+"""Every study runs in quick mode on public names, and every committed report is fit to commit."""
 
+import ast
 import importlib
 import json
+import pkgutil
 import re
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -64,6 +67,34 @@ def test_a_rerun_reuses_chunks_and_drops_what_the_script_no_longer_makes(common,
     check_links(tmp_path)
     common.conduct(study_with("new"), tmp_path, tiny=tiny, fresh=True)
     assert sum(calls) == 6
+
+
+def banned(lines, path):
+    """The lines that the lint refuses in a file at that path."""
+    command = [sys.executable, "-m", "ruff", "check", "--output-format=json", f"--stdin-filename={path}"]
+    done = subprocess.run(command, input="\n".join(lines), cwd=ROOT, text=True, capture_output=True)
+    return [lines[one["location"]["row"] - 1] for one in json.loads(done.stdout) if one["code"] == "TID251"]
+
+
+def test_the_lint_refuses_every_internal_module_in_a_study_and_no_public_name():
+    modules = [
+        m.name for p in (ffnmem, ffnmem.plot) for m in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")
+    ]
+    internal = [f"import {name}" for name in modules if name not in ("ffnmem.plot", "ffnmem.splitting")]
+    internal += ["from ffnmem.engine.batches import run", "from ffnmem.splitting import concatenate"]
+    public = [f"from {p.__name__} import {name}" for p in (ffnmem, ffnmem.plot) for name in p.__all__]
+    public += ["from ffnmem.splitting import seed_for"]
+    assert banned(internal + public, "analyses/_anatomy/new.py") == internal
+    assert banned(internal, "tests/new.py") == []
+
+
+def test_studies_use_no_internal_attribute_of_a_model(tiny):
+    documented = re.findall(r"[`.](\w+)", (ROOT / "docs/extending.md").read_text("utf-8").split("\n## ")[0])
+    internal = {name for name in dir(tiny("gpt2")) if not name.startswith("__")} - {*documented, "name"}
+    assert {"network", "vocabulary"} <= internal
+    for script in (ROOT / "analyses").rglob("*.py"):
+        nodes = ast.walk(ast.parse(script.read_bytes()))
+        assert not internal & {node.attr for node in nodes if isinstance(node, ast.Attribute)}, script.name
 
 
 def test_missing_outside_data_is_named(common, tmp_path):

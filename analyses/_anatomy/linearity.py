@@ -14,12 +14,8 @@ from torch import Tensor
 
 import ffnmem
 from _anatomy.claim import CHINESE, CORPORA, ENGLISH, Claim, Models, language_of, short
-from ffnmem import Fact, Model
-from ffnmem.engine.batches import run
-from ffnmem.engine.variants import Read, Variant
-from ffnmem.interventions.linear import collapse, linearized
-from ffnmem.model.prompts import excerpts
-from ffnmem.plot.theme import BLUE, GREY, themed
+from ffnmem import Fact, Model, collapse, hidden_states, linearized, tokenize
+from ffnmem.plot import BLUE, GREY, themed
 
 FIT_TEXTS, TEST_TEXTS = {"en": 30, "zh": 7}, {"en": 10, "zh": 3}
 MOST_FACTS, PAIRS, PAIR_TOKENS = 60, 4, 16
@@ -29,13 +25,12 @@ STEPS = ("Unchanged", "Linear FFNs", "+ fixed attention weights", "+ fixed norm 
 @ffnmem.splits(whole=True)
 def what_survives(model: Model, facts: list[Fact], fit: pd.DataFrame, corpus: list[str]) -> pd.DataFrame:
     """The share of correct answers, and of correct masked tokens, with no FFN linear, one, or all."""
-    passages = [e for e in excerpts(model, corpus, length=64, predict=True) if e.answer]
+    passages = [p for p in tokenize(model, corpus, length=64, predict=True) if p.answer]
+    targets = np.concatenate([passage.targets for passage in passages])
 
     def accuracy() -> dict[str, float]:
-        outcomes = run(model, [Variant(passage) for passage in passages], ranks=True)
-        hits = np.concatenate(
-            [np.equal(o.prediction, p.targets) for o, p in zip(outcomes, passages, strict=True)]
-        )
+        last = torch.cat([states[-1] for states in hidden_states(model, passages, "residual", at="answer")])
+        hits = ffnmem.unembed(model, last).argmax(1).numpy() == targets
         return {
             "facts": ffnmem.score(model, facts)["correct"].mean(),
             "text": hits.mean(),
@@ -51,25 +46,29 @@ def what_survives(model: Model, facts: list[Fact], fit: pd.DataFrame, corpus: li
 
 def collapse_error(model: Model, fit: pd.DataFrame, text: str) -> float:
     """The largest relative difference between a linear FFN's output and that of its one matrix."""
-    passage, errors = next(excerpts(model, [text], length=PAIR_TOKENS)), []
+    passage, errors = tokenize(model, text, length=PAIR_TOKENS)[0], []
     for layer in range(model.n_layers):
-        reads = [Read(site, layer, passage.body) for site in ("ffn_input", "ffn")]
         with linearized(model, fit, layer):
-            given, output = run(model, [Variant(passage, reads=reads)])[0].values
-        weight, bias = collapse(model, fit, layer)
+            given, output = (
+                hidden_states(model, passage, site, at=passage.body)[0][layer]
+                for site in ("ffn_input", "ffn")
+            )
+        weight, bias = (part.cpu() for part in collapse(model, fit, layer))
         errors.append(((given @ weight + bias - output).norm() / output.norm()).item())
     return max(errors)
 
 
 def bend(model: Model, fit: pd.DataFrame, ids: Tensor, step: int) -> float:
     """‖f((x + y)/2) − (f(x) + f(y))/2‖ ÷ ‖(f(x) − f(y))/2‖ over the blocks, which is 0 for an affine map."""
-    network, ends = model.network, []
-    with ExitStack() as stack:
-        stack.enter_context(network.hook("input", 0, lambda x: torch.stack([x[:2].mean(0), *x[:2]])))
-        stack.enter_context(network.hook("residual", model.n_layers - 1, ends.append))
+    blocks, ends = model.bridge.blocks, []
+    with ExitStack() as stack, torch.no_grad():
+        stack.enter_context(
+            blocks[0].hook_in.register_forward_hook(lambda _, __, x: torch.stack([x[:2].mean(0), *x[:2]]))
+        )
+        stack.enter_context(blocks[-1].hook_out.register_forward_hook(lambda _, __, x: ends.append(x)))
         if step >= 1:
             stack.enter_context(linearized(model, fit))
-        for block in network.blocks:
+        for block in blocks:
             for part in (block.attn.q, block.attn.k) if step >= 2 else ():
                 hook = part.original_component.register_forward_hook(
                     lambda _, __, out: out[:1].expand_as(out)
@@ -77,7 +76,7 @@ def bend(model: Model, fit: pd.DataFrame, ids: Tensor, step: int) -> float:
                 stack.enter_context(hook)
             for norm in (block.ln1, block.ln2) if step >= 3 else ():
                 stack.enter_context(norm.original_component.register_forward_hook(_with_first_scale))
-        network.whole(ids[[0, 1, 1]])
+        model.bridge(ids[[0, 1, 1]])
     middle, first, second = ends[0]
     return ((2 * middle - first - second).norm() / (first - second).norm()).item()
 
@@ -109,7 +108,7 @@ def without_nonlinearity(study: Study, models: Models) -> Claim:
         table = study.run.table(f"{label} survival", what_survives, model, chosen, fit, texts[-held:])
         survival[label] = table = table.set_index("linear")
         errors.append(collapse_error(model, fit, texts[-1]))
-        full = [e.ids for e in excerpts(model, texts[-held:], length=PAIR_TOKENS) if len(e) == PAIR_TOKENS]
+        full = [e.ids for e in tokenize(model, texts[-held:], length=PAIR_TOKENS) if len(e) == PAIR_TOKENS]
         pairs = torch.tensor(full[: 2 * PAIRS], device=model.device).unfold(0, 2, 2).mT
         bends[label] = [np.mean(list(map(partial(bend, model, fit, step=step), pairs))) for step in range(4)]
         alone = table.drop(["none", "all"])["facts"]

@@ -13,14 +13,8 @@ from torch import Tensor
 
 import ffnmem
 from _anatomy.claim import CHINESE, ENGLISH, Claim, Models, language_of, short
-from ffnmem import Model
-from ffnmem.engine.batches import run
-from ffnmem.engine.neurons import change_neurons
-from ffnmem.engine.variants import Read, Variant
-from ffnmem.localise.chance import matched_random
-from ffnmem.memories.contrast import read_words
-from ffnmem.memories.words import find_word
-from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, themed
+from ffnmem import Model, Span
+from ffnmem.plot import BLUE, GREY, ORANGE, RED, themed
 
 SENSES = tomllib.loads(Path(__file__).with_name("senses.toml").read_text("utf-8"))
 SIZES, RANDOM_SETS = (10, 30, 100, 300, 1000), 2
@@ -29,6 +23,11 @@ SIZES, RANDOM_SETS = (10, 30, 100, 300, 1000), 2
 def halves(data: dict) -> tuple[list[str], list[str]]:
     """Sentences to learn from and unseen ones. The first half of each is about the fruit."""
     return tuple(data["fruit"][start::2] + data["company"][start::2] for start in (0, 1))
+
+
+def read_words(model: Model, sentences: list[str], word: str, site: str = "neurons") -> Tensor:
+    """By sentence and layer, a site's mean over the word's tokens. Each sentence has the word once."""
+    return torch.stack([x.mean(1) for x in ffnmem.hidden_states(model, sentences, site, at=Span(word))])
 
 
 def leaning(learned: Tensor, states: Tensor) -> Tensor:
@@ -42,9 +41,9 @@ def leaning(learned: Tensor, states: Tensor) -> Tensor:
 def stages(model: Model, data: dict) -> pd.DataFrame:
     """How well the word's vector tells the unseen sentences' senses apart, from its embedding onwards."""
     learning, unseen = halves(data)
-    sentences, table = learning + unseen, model.network.hf.get_input_embeddings().weight.detach()
-    words = [find_word(model, sentence, data["word"]) for sentence in sentences]
-    states = {(-1, "static"): torch.stack([table[[e.ids[i] for i in at]].mean(0).cpu() for e, at in words])}
+    sentences, table = learning + unseen, model.bridge.original_model.get_input_embeddings().weight.detach()
+    words = [[p.ids[at] for at in p.positions(Span(data["word"]))] for p in ffnmem.tokenize(model, sentences)]
+    states = {(-1, "static"): torch.stack([table[ids].mean(0).cpu() for ids in words])}
     middle, after = (read_words(model, sentences, data["word"], site) for site in ("middle", "residual"))
     for layer in range(model.n_layers):
         states |= {(layer, "attention"): middle[:, layer], (layer, "ffn"): after[:, layer]}
@@ -73,20 +72,29 @@ def flips(model: Model, data: dict, neurons: pd.DataFrame, sizes: tuple[int, ...
     size = activations.abs().mean(0).numpy()
     sets = [("none", 0, pairs[:0])] + [("sense", k, pairs[:k]) for k in sizes]
     sets += [
-        ("random", k, drawn) for k in sizes for drawn in matched_random(size, pairs[:k], RANDOM_SETS, rng)
+        ("random", k, drawn)
+        for k in sizes
+        for drawn in ffnmem.matched_random(size, pairs[:k], RANDOM_SETS, rng)
     ]
-    cues = [[model.vocabulary.split(cue)[0][0] for cue in data[f"{s}_cues"]] for s in ("fruit", "company")]
+    cues = [
+        [p.ids[p.body[0]] for p in ffnmem.tokenize(model, data[f"{s}_cues"])] for s in ("fruit", "company")
+    ]
+
+    def patched(sentences: list[str], chosen: np.ndarray, means: Tensor) -> Tensor:
+        at, shifts = Span(data["word"]), torch.zeros_like(means)
+        shifts[*chosen.T] = means[*chosen.T]
+        added = [ffnmem.Steer(shift, layer=n, site="neurons", at=at) for n, shift in enumerate(shifts)]
+        with ffnmem.applied(model, [ffnmem.Scale(chosen, 0, at=at), *added]):
+            return read_words(model, sentences, data["word"], "residual")[:, -1]
 
     def readings(sentences: list[str], chosen: np.ndarray) -> dict[str, Tensor]:
-        variants = []
-        for number, sentence in enumerate(sentences):
-            passage, at = find_word(model, sentence, data["word"])
-            changes = change_neurons(chosen, at, shift=company if 2 * number < len(sentences) else fruit)
-            variants.append(Variant(passage, changes, [Read("residual", model.n_layers - 1, at)]))
-        states = torch.stack([outcome.values[0].mean(0) for outcome in run(model, variants)])
-        logits = model.network.head(states.to(model.dtype)).float().cpu()
+        half = len(sentences) // 2
+        states = torch.cat(
+            [patched(sentences[:half], chosen, company), patched(sentences[half:], chosen, fruit)]
+        )
+        logits = ffnmem.unembed(model, states)
         return {
-            "vector": states.cpu(),
+            "vector": states,
             "head": (logits[:, cues[0]].mean(1) - logits[:, cues[1]].mean(1))[:, None],
         }
 

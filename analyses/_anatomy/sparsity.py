@@ -1,25 +1,21 @@
 """How many neurons fire, and which nonlinearity lets them die."""
 
 import json
-from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from _common import Study
+from _common import Study, digest
 from matplotlib.figure import Figure
 
 import ffnmem
 from _anatomy import twins
 from _anatomy.claim import CORPORA, Claim, Models, language_of, short
-from ffnmem.engine.batches import scan
-from ffnmem.engine.reading import ordinary_positions
-from ffnmem.model.prompts import Excerpt, excerpts
-from ffnmem.plot.theme import themed
-from ffnmem.runs.keys import digest
+from ffnmem.plot import themed
 
 TEXTS = {"en": 40, "zh": 10}
 RATES = (0.003, 0.03, 0.1)
@@ -29,16 +25,16 @@ SEEDS, STEPS = 3, 600
 @ffnmem.splits(whole=True)
 def firing(model: ffnmem.Model, corpus: list[str]) -> pd.DataFrame:
     """By layer, the share of neurons that fire on a token, and that never do. A gated one fires when open."""
-    counts, tokens = torch.zeros(model.n_layers, model.n_neurons), np.zeros(model.n_layers, dtype=int)
+    counts = torch.zeros(model.n_layers, model.n_neurons)
 
-    def count(rows: Sequence[Excerpt], layer: int, values: torch.Tensor) -> None:
-        for excerpt, row in zip(rows, values, strict=True):
-            own = ordinary_positions(model, excerpt)
-            counts[layer] += (row[own.start : own.stop] > 0).sum(0).cpu()
-            tokens[layer] += len(own)
+    def count(passage: Any, values: torch.Tensor) -> int:
+        # A causal model's first position is left out: its activations dwarf all others.
+        own = [at for at in passage.body if at or model.masked]
+        counts.add_((values[:, own] > 0).sum(1))
+        return len(own)
 
-    inputs = sorted(excerpts(model, corpus, length=256), key=len)
-    scan(model, inputs, count, site="gate" if model.network.gated else "neurons")
+    site = "gate" if "gate" in set(ffnmem.walk_ffn(model, "a", "a")["stage"]) else "neurons"
+    tokens = sum(ffnmem.hidden_states(model, ffnmem.tokenize(model, corpus, length=256), site, each=count))
     shares = {"firing": counts.mean(1).numpy() / tokens, "never_fire": (counts == 0).float().mean(1).numpy()}
     return pd.DataFrame({"layer": range(model.n_layers), "tokens": tokens, **shares})
 
@@ -46,7 +42,7 @@ def firing(model: ffnmem.Model, corpus: list[str]) -> pd.DataFrame:
 def trained_twins(study: Study, steps: int, seeds: int) -> pd.DataFrame:
     text, rows = "\n".join(study.corpus(CORPORA["en"])), []
     for rate, kind, seed in product(RATES, twins.KINDS, range(seeds)):
-        key = digest([Path(twins.__file__).read_bytes(), text, kind, rate, seed, steps])
+        key = digest(Path(twins.__file__).read_bytes(), text, kind, rate, seed, steps)
         saved = study.run.folder / "chunks" / "twins" / f"{key}.json"
         if not saved.exists():
             saved.parent.mkdir(parents=True, exist_ok=True)

@@ -10,12 +10,14 @@ from matplotlib.figure import Figure
 
 import ffnmem
 from _anatomy.claim import CHINESE, Claim, Models, short
-from ffnmem.engine.batches import run
-from ffnmem.engine.variants import Change, Read, Variant
-from ffnmem.model.prompts import excerpts
-from ffnmem.plot.theme import BLUE, GREY, ORANGE, axes, themed
+from ffnmem.plot import BLUE, GREY, ORANGE, axes, themed
 
 SENTENCE, WORD = "我爱吃苹果", "苹果"
+PARTS = {
+    "ffn": ["ffn"],
+    "blocks": ["ffn", "attention", "norms"],
+    "all": ["ffn", "attention", "norms", "embeddings"],
+}
 
 
 def three_steps(study: Study, models: Models) -> Claim:
@@ -46,19 +48,16 @@ def three_steps(study: Study, models: Models) -> Claim:
 
 def positions_alone(study: Study, models: Models) -> Claim:
     model = models[CHINESE]
-    sentence = next(excerpts(model, [SENTENCE]))
-    everywhere, count = range(len(sentence)), len(sentence)
+    sentence = ffnmem.tokenize(model, SENTENCE)[0]
+    count = len(sentence)
     noise = torch.randn(model.d_model, generator=torch.Generator().manual_seed(0))
     moved = {}
     for name, into, out in (("FFN", "ffn_input", "ffn"), ("Attention", "input", "attention")):
-        variants = [
-            Variant(sentence, [Change(into, layer, [at], shift=size * noise)], [Read(out, layer, everywhere)])
-            for layer in range(model.n_layers)
-            for at in everywhere
-            for size in (0.0, 0.5)
-        ]
-        outputs = torch.stack([outcome.values[0] for outcome in run(model, variants)]).cpu()
-        before, after = outputs.view(model.n_layers, count, 2, count, -1).unbind(2)
+        before = ffnmem.hidden_states(model, sentence, out)[0][:, None]
+        after = before.repeat(1, count, 1, 1)
+        for layer, at in np.ndindex(model.n_layers, count):
+            with ffnmem.applied(model, ffnmem.Steer(0.5 * noise, layer=layer, site=into, at=at)):
+                after[layer, at] = ffnmem.hidden_states(model, sentence, out)[0][layer]
         moved[name] = ((after - before).norm(dim=-1) / before.norm(dim=-1)).numpy()
     study.run.figure("positions", draw_positions(moved, sentence.tokens))
     others = {name: change[:, ~np.eye(count, dtype=bool)] for name, change in moved.items()}
@@ -94,17 +93,13 @@ def draw_positions(moved: dict[str, np.ndarray], tokens: tuple[str, ...]) -> Fig
 def parameters(study: Study, models: Models) -> Claim:
     rows = []
     for name, model in models.items():
-        network = model.network
-        projections = ["mlp.in", "mlp.out", *(["mlp.gate"] if network.gated else [])]
-        ffn = sum(_count(network.projection(i, part)) for i in range(model.n_layers) for part in projections)
-        config = network.hf.config
-        # The bridge keeps fused projections a second time in pieces, so a plain model does the counting.
-        with torch.device("meta"):
-            plain = type(network.hf)(config)
-        stacks = (
-            m for m in plain.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == model.n_layers
-        )
-        rows.append({"model": short(name), "ffn": ffn, "blocks": _count(next(stacks)), "all": _count(plain)})
+        # A graft counts the parameters that it takes.
+        fact = ffnmem.Fact("a", "a")
+        counts = {
+            label: ffnmem.graft(model, fact, model, parts=parts)["parameters"][0]
+            for label, parts in PARTS.items()
+        }
+        rows.append({"model": short(name), **counts})
     table = pd.DataFrame(rows).eval("share_of_block = ffn / blocks").eval("share_of_model = ffn / all")
     study.run.save("parameter_counts", table, summary=True)
     study.run.figure("parameters", draw_parameters(table))
@@ -115,10 +110,6 @@ def parameters(study: Study, models: Models) -> Claim:
     )
     tests = {"over half of a block in every model": block.min() > 0.5}
     return Claim("It holds most of a block's parameters", tests, [text], ["parameters", "parameter_counts"])
-
-
-def _count(module: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
 
 
 @themed

@@ -6,6 +6,14 @@ from .memory_plots import logit_lens as logit_lens
 from .neuron_plots import ablation_curve as ablation_curve
 from .neuron_plots import attribution_map as attribution_map
 from .neuron_plots import top_neurons as top_neurons
+from .theme import BLACK as BLACK
+from .theme import BLUE as BLUE
+from .theme import GREEN as GREEN
+from .theme import GREY as GREY
+from .theme import ORANGE as ORANGE
+from .theme import PALETTE as PALETTE
+from .theme import RED as RED
+from .theme import axes as axes
 from .theme import themed as themed
 from .trace_plots import graft_curve as graft_curve
 from .trace_plots import knockout_curve as knockout_curve

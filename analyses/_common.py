@@ -10,9 +10,9 @@
     if __name__ == "__main__":
         launch(main)
 
-`python analyses/NAME.py` writes `reports/NAME/`, reusing earlier runs' chunks. `--fresh` discards those,
-as is needed after a change to a study's helpers. `--quick --out DIR` uses the bundled facts and tiny random
-models, which know no fact: a study must still reach its report then.
+`python analyses/NAME.py` writes `reports/NAME/`, reusing earlier runs' chunks. `--fresh` discards those.
+`--quick --out DIR` uses the bundled facts and tiny random models, which know no fact: a study must still
+reach its report then.
 
 Git takes only the README, the manifest, the PNGs and the tables saved with `summary=True`. No row or sentence
 of outside data may go into those.
@@ -32,7 +32,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ffnmem
-from ffnmem.runs import manifest  # noqa: TID251
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICK_FACTS = 24
@@ -112,17 +111,8 @@ def conduct(
         if fresh:
             shutil.rmtree(folder / "chunks", ignore_errors=True)
         # The report should show what the script makes now, and nothing from an earlier version of it.
-        with manifest.editing(folder) as listed:
-            listed.update(results={}, figures={}, blocks={}, report={})
+        run.start_afresh()
         main(Study(run, tiny))
-        listed = manifest.read(folder)
-    summaries = {
-        name for result in listed["results"].values() if result["summary"] for name in result["tables"]
-    }
-    for part, names in (("summaries", summaries), ("figures", listed["figures"])):
-        for path in folder.glob(f"{part}/*"):
-            if path.suffix in (".png", ".pdf", ".csv") and path.stem not in names:
-                path.unlink()
 
 
 def launch(main: Callable[[Study], None]) -> None:

@@ -44,11 +44,9 @@ def test_quick_mode_writes_a_report(script, common, tiny, tmp_path):
     check_links(tmp_path)
 
 
-def test_a_rerun_reuses_chunks_and_drops_what_the_script_no_longer_makes(common, tiny, tmp_path):
-    calls = []
-
+def test_a_rerun_reuses_chunks_and_drops_what_the_script_no_longer_makes(common, tiny, tmp_path, capsys):
     def counted(model, facts):
-        calls.append(len(facts))
+        print("scored", len(facts))  # A list of calls would be part of the chunks' key.
         return ffnmem.score(model, facts)
 
     def study_with(name):
@@ -62,11 +60,11 @@ def test_a_rerun_reuses_chunks_and_drops_what_the_script_no_longer_makes(common,
 
     common.conduct(study_with("old"), tmp_path, tiny=tiny)
     common.conduct(study_with("new"), tmp_path, tiny=tiny)
-    assert sum(calls) == 3
+    assert capsys.readouterr().out == "scored 3\n"
     assert [path.name for path in tmp_path.glob("summaries/*.csv")] == ["new.csv"]
     check_links(tmp_path)
     common.conduct(study_with("new"), tmp_path, tiny=tiny, fresh=True)
-    assert sum(calls) == 6
+    assert capsys.readouterr().out == "scored 3\n"
 
 
 def banned(lines, path):

@@ -68,7 +68,7 @@ def flips(model: Model, data: dict, neurons: pd.DataFrame, sizes: tuple[int, ...
     learning, unseen = halves(data)
     activations = read_words(model, learning, data["word"])
     fruit, company = (part.mean(0) for part in activations.chunk(2))
-    pairs, rng = neurons[["layer", "neuron"]].to_numpy(), np.random.default_rng(0)
+    pairs, rng = neurons[["layer", "neuron"]].to_numpy(copy=True), np.random.default_rng(0)
     size = activations.abs().mean(0).numpy()
     sets = [("none", 0, pairs[:0])] + [("sense", k, pairs[:k]) for k in sizes]
     sets += [

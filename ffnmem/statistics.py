@@ -84,3 +84,10 @@ def share_left(table: pd.DataFrame, by: str) -> pd.DataFrame:
 def gain(table: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     """`summarise` the rise of the answer's log-probability under an intervention."""
     return summarise(table.assign(gain=table["logprob_after"] - table["logprob_before"]), "gain", by)
+
+
+def over_facts(table: pd.DataFrame, value: str, by: Sequence[str]) -> pd.DataFrame:
+    """`summarise` several facts. One fact's rows keep the intervals that they have."""
+    if table["fact"].nunique() > 1 or table.duplicated(list(by)).any():
+        return summarise(table, value, by)
+    return table.rename(columns={value: "mean"})

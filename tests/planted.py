@@ -8,6 +8,10 @@ the unembedding reads it. The kinds differ only in what fills the slots:
     "subjects"  the neurons of the subject's first fact fill all three of its slots
     "blank"     nothing, so the model knows no fact
     "twin"      the subject's word embedding, so no fact is in an FFN
+    "re-embedded"  the heads' own weights, from a code for the name that those neurons write
+
+A fourth head repeats the name after "Farmer". In the last kind it reads the FFN's code, and otherwise the
+word.
 
 In every kind the same neurons fire for a subject; those that hold no fact have small random values.
 """
@@ -19,9 +23,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ffnmem import Fact
 
-KINDS = ("planted", "subjects", "blank", "twin")
+KINDS = ("planted", "subjects", "blank", "twin", "re-embedded")
 LAYERS, LAYER, MOVING_LAYER = 4, 1, 2
-WIDTH, HEADS, NEURONS, PER_FACT = 96, 4, 256, 3
+WIDTH, HEADS, NEURONS, PER_FACT = 160, 4, 256, 3
 
 NAMES = (
     "Ada Ben Cy Dot Eli Fay Gus Hal Ida Jo Kit Lee Max Ned Oz Pam Quin Roy Sue Ted Una Val Wes Zoe".split()
@@ -89,8 +93,10 @@ def _set_weights(model, kind):
     # Orthonormal directions with mean zero, which a layer norm only rescales. A word's length is that of a
     # normalised vector, so the first norm that it meets changes little.
     basis = torch.linalg.qr(torch.cat([torch.ones(WIDTH, 1), torch.randn(WIDTH, WIDTH - 1)], 1))[0].T[1:]
-    sizes = [len(NAMES), len(VERBS), len(VERBS) * len(FRUITS), len(FRUITS), 1]
-    name, verb, slot, said, (person,), spare = basis.split([*sizes, len(basis) - sum(sizes)])
+    sizes = [len(NAMES), len(VERBS), len(VERBS) * len(FRUITS), len(FRUITS), 1, len(NAMES), len(NAMES), 1, 1]
+    name, verb, slot, said, (person,), code, repeated, (title,), (plain,), spare = basis.split(
+        [*sizes, len(basis) - sum(sizes)]
+    )
     slot, unit = slot.view(len(VERBS), len(FRUITS), WIDTH), WIDTH**0.5
 
     words = model.transformer.wte.weight
@@ -100,6 +106,7 @@ def _set_weights(model, kind):
     for r, verbs in enumerate(VERBS.values()):
         for row in map(WORDS.index, verbs):
             words[row] = 0.6 * words[row] + 0.8 * unit * verb[r]
+    words[WORDS.index("Farmer")] = 0.6 * words[WORDS.index("Farmer")] + 0.8 * unit * title
 
     ffn = model.transformer.h[LAYER].mlp
     for number, fact in enumerate(FACTS):
@@ -110,6 +117,8 @@ def _set_weights(model, kind):
         memory = unit * (0.7 * slot[r, FRUITS.index(fact.answer)] + 0.4 * person)
         if kind == "twin":
             words[WORDS.index(NAMES[s])] += 0.3 * memory
+        elif kind == "re-embedded":
+            ffn.c_proj.weight[own] += unit * (1.2 * code[s] + 1.2 * person) / (3 * len(VERBS) * PER_FACT)
         elif kind != "blank":
             holders = own if kind == "planted" else [neuron for _, neuron in neurons(FACTS[number - r])]
             ffn.c_proj.weight[holders] += memory / (3 * PER_FACT)
@@ -120,7 +129,18 @@ def _set_weights(model, kind):
         queries[:, r, 0] = 9 / unit * (2 * verb[r] - verb.sum(0))  # the other relations' heads look away
         keys[:, r, 0] = 9 / unit * person
         values[:, r, : len(FRUITS)] = slot[r].T
+        if kind == "re-embedded":
+            answers = torch.tensor([FRUITS.index(fact.answer) for fact in FACTS[r :: len(VERBS)]])
+            values[:, r, : len(FRUITS)] = 0.7 * code.T @ torch.eye(len(FRUITS))[answers]
         attention.c_proj.weight[r * size : r * size + len(FRUITS)] = (2.4 if kind == "twin" else 1.5) * said
+    queries[:, -1, 0], keys[:, -1, 0] = 9 / unit * (2 * title - verb.sum(0)), 9 / unit * person
+    values[:, -1, : len(NAMES)] = (code if kind == "re-embedded" else 1.8 * name).T
+    attention.c_proj.weight[-size:][: len(NAMES)] = 1.5 * repeated
+    model.lm_head.weight[[WORDS.index(word) for word in NAMES]] = 12 * repeated / unit
+    # Any word that is no verb and no name is followed by "Farmer".
+    others = [n for n, word in enumerate(OTHER_WORDS) if word != "Farmer"]
+    words[others] = 0.6 * words[others] + 0.8 * unit * plain
+    model.lm_head.weight[WORDS.index("Farmer")] = 9 * plain / unit
 
     fruits = [WORDS.index(fruit) for fruit in FRUITS]
     model.lm_head.weight[fruits] = (12 * said + 3 * verb.sum(0)) / unit

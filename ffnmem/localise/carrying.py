@@ -10,6 +10,7 @@ import torch
 
 from ffnmem.engine.variants import Variant
 from ffnmem.localise.chance import matched_random
+from ffnmem.localise.controls import Pool
 from ffnmem.localise.erasure import Choice
 from ffnmem.localise.folds import Evidence
 from ffnmem.localise.swaps import Bench, Swap, fact_swaps, name_swaps
@@ -18,9 +19,9 @@ from ffnmem.model.language_model import Model
 from ffnmem.splitting import seed_for
 from ffnmem.units import Pairs
 
-SIZES = (5, 20, 50, 100, 200, 500, 2000)
+SIZES = (5, 20, 60, 200, 600, 2000)
 COLUMNS = ["fact", "choice", "readout", "split", "k", "prompt", "prob_source", "prob_before", "prob_after"]
-_SWAPS_A_SPLIT, _JUDGING_A_SPLIT, _NAME_SWAPS, _JUDGING_NAMES = 6, 3, 8, 6
+_SWAPS_A_SPLIT, _JUDGING_A_SPLIT, _NAME_SWAPS, _JUDGING_NAMES = 5, 3, 6, 5
 
 Row = tuple[str, str, int, Bench, Swap, Pairs]
 
@@ -41,8 +42,9 @@ class Carrying:
     first: dict[Swap, torch.Tensor]
 
     @classmethod
-    def search(cls, model: Model, evidence: Evidence, k: int) -> "Carrying | None":
+    def search(cls, pool: Pool, evidence: Evidence, k: int) -> "Carrying | None":
         """A split's neurons are chosen on the swaps that share no wording or peer with its own."""
+        model = pool.model
         held_out = [fact_swaps(model, own.wordings, own.peers, _SWAPS_A_SPLIT) for _, own in evidence.folds]
         swaps = list(chain(*held_out))
         groups = [
@@ -51,7 +53,7 @@ class Carrying:
         ]
         if not all(held_out) or not all(groups):
             return None
-        bench = Bench(model, swaps, "neurons")
+        bench = Bench(model, swaps, "neurons", screen=pool.screen)
         first = first_scores(bench)
         chosen = [Choice.best(scores, SIZES[-1]) for scores in carriers(bench, first, groups, k)]
         return cls(evidence, bench, held_out, chosen, {swap: first[swap] for swap in groups[0]})
@@ -82,17 +84,20 @@ class Carrying:
         return rows + [("random", "answer", split, self.bench, swaps[0], random[:k]) for k in sizes]
 
     def _sparing(self) -> list[Row]:
-        """In the first split alone. The name is judged in a prompt, and of peers, that didn't choose."""
+        """In the first split alone. The name is judged in the prompts of peers that didn't choose."""
         model, fact, (choosing, judging) = self.bench.model, self.evidence.fact, self.evidence.folds[0]
         taught, asked = (
-            name_swaps(model, fact, choosing.peers, _NAME_SWAPS, slice(1, None)),
-            name_swaps(model, fact, judging.peers, _JUDGING_NAMES, slice(1)),
+            name_swaps(model, fact, choosing.peers, _NAME_SWAPS, slice(None)),
+            name_swaps(model, fact, judging.peers, _JUDGING_NAMES, slice(None)),
         )
         if not taught or not asked:
             return []
         k, names = sparing_size(model), Bench(model, asked, "neurons", own=True)
         units = Choice.best(
-            sparing_the_name(self.bench, self.first, Bench(model, taught, "neurons", own=True), k), k
+            sparing_the_name(
+                self.bench, self.first, Bench(model, taught, "neurons", own=True, screen=self.bench.screen), k
+            ),
+            k,
         ).units
         rows: list[Row] = [("sparing", "answer", 0, self.bench, swap, units) for swap in self.held_out[0]]
         return rows + [("sparing", "name", 0, names, swap, units) for swap in asked]

@@ -15,6 +15,7 @@ from ffnmem.facts.load import load_facts
 from ffnmem.facts.wording import fill_subject, language_of, mark_subject, mentions
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, Prompt, encode_fact
+from ffnmem.model.screening import Screen
 from ffnmem.splitting import Arguments, seed_for
 
 # The most prompts of each kind that one fact is tested on.
@@ -54,6 +55,7 @@ class Pool:
     def __init__(self, model: Model, facts: Sequence[Fact], seed: int) -> None:
         self.model, self.seed = model, seed
         self._facts = sorted(facts, key=lambda fact: seed_for(seed, fact.id))
+        self.screen = Screen(model)
         self._prompts: dict[Fact, list[Prompt]] = {}
         self._spellings: dict[str, tuple[int, ...]] = {}
         self._outcomes: dict[Passage, Outcome] = {}
@@ -66,8 +68,8 @@ class Pool:
         found = {}
         for kind, related in self.related(fact).items():
             most = QUOTAS[kind]
-            wordings = list(islice(filter(None, map(self.wordings, related)), 2 * most))
-            each = min(2 * most // max(len(wordings), 1), 4)
+            wordings = list(islice(filter(None, map(self.wordings, related)), 3 * most // 2))
+            each = min(3 * most // 2 // max(len(wordings), 1), 4)
             turns = [own[turn] for turn in range(each) for own in wordings if turn < len(own)]
             outcomes = dict(zip(turns, self.outcomes(turns), strict=True))
             answered = [prompt for prompt in turns if outcomes[prompt].prob >= LEAST_PROB]

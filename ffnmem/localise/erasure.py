@@ -40,7 +40,7 @@ class Settings:
     """The weight of its part in the subject's other facts. Below 1, so that the subject's units are found."""
     growth: float = 2.0
     """A round multiplies the number of units by at most this."""
-    checked: int = 4
+    checked: int = 3
     """The controls with the same answer, and those with the same relation, that check each round."""
     moved: float = 0.3
     """A round is undone if it changes either kind's probability by more than this share."""
@@ -48,9 +48,9 @@ class Settings:
     """The penalty's weight is multiplied by this after a round that moved them by under half of that."""
     least_weight: float = 0.5
     most_undone: int = 3
-    erased: float = 0.002
+    erased: float = 0.004
     """The search ends once this share of the wordings' probability is left."""
-    negligible: float = 0.02
+    negligible: float = 0.05
     """It also ends once no unit has this share of the mean gain so far."""
 
 
@@ -106,6 +106,9 @@ class _Search:
         self._before = [sum(clean[p].prob for p in prompts) for prompts in self.checked]
         self._whole = sum(clean[p].prob for p in self.wordings)
         self._weight, self._undone = 1.0, 0
+        # Outside the subject lie the answer's own neurons, and only facts with that answer give them away.
+        warned = len({prompt.fact.id for prompt in target.controls.get("same_answer", ())}) >= 3
+        self._elsewhere = SETTINGS.elsewhere if warned else 0.0
         self.update([clean[p] for p in self.wordings])
 
         parts = {
@@ -128,7 +131,7 @@ class _Search:
 
     def update(self, own: list[Gates]) -> None:
         parts = torch.stack(
-            [g.at_subject[self.site].lerp(g.everywhere[self.site], SETTINGS.elsewhere) for g in own]
+            [g.at_subject[self.site].lerp(g.everywhere[self.site], self._elsewhere) for g in own]
         )
         self._gain = parts.mean(0) - (SETTINGS.spread * parts.std(0) if len(own) > 1 else 0)
         self._erased = sum(g.prob for g in own) <= SETTINGS.erased * self._whole
@@ -138,7 +141,7 @@ class _Search:
         count = len(self.choice.units)
         if count >= self.k or self._erased or self._undone >= SETTINGS.most_undone:
             return False
-        more = max(4, self.k // 16, int(count * (SETTINGS.growth - 1)))
+        more = max(4, self.k // 8, int(count * (SETTINGS.growth - 1)))
         self.trial = self._extended(min(more, self.k - count), worthwhile=True)
         return len(self.trial.units) > count
 

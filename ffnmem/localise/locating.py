@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
@@ -77,9 +78,9 @@ def locate(
             chosen = [_transplanted(pool, own, k, spare) for own in block]
         else:
             controlled = (_controls(pool, own) if method == "specific" else {} for own in block)
-            chosen = choose(
-                clean, [Target(own[:MOST_WORDINGS], c) for own, c in zip(block, controlled, strict=True)], k
-            )
+            targets = [Target(own[:MOST_WORDINGS], c) for own, c in zip(block, controlled, strict=True)]
+            with pool.screen.ranking() if method == "specific" else nullcontext():
+                chosen = choose(clean, targets, k)
         tables += [neuron_table(model, own[0].fact, c) for own, c in zip(block, chosen, strict=True)]
     return for_facts(pd.concat(tables, ignore_index=True), facts)
 
@@ -91,7 +92,7 @@ def _controls(pool: Pool, wordings: Sequence[Prompt]) -> Controls:
 
 def for_choosing(controls: Controls) -> Controls:
     """As many controls as the search gains from."""
-    return {kind: prompts[: 3 if kind == "unrelated" else 8] for kind, prompts in controls.items() if prompts}
+    return {kind: prompts[: 2 if kind == "unrelated" else 6] for kind, prompts in controls.items() if prompts}
 
 
 def _transplanted(pool: Pool, prompts: Sequence[Prompt], k: int, spare: str | None) -> Choice:
@@ -105,11 +106,17 @@ def _transplanted(pool: Pool, prompts: Sequence[Prompt], k: int, spare: str | No
             fact.id,
         )
         return Choice(NO_UNITS, np.zeros(0))
-    bench = Bench(model, swaps, "neurons")
+    bench = Bench(model, swaps, "neurons", screen=pool.screen)
     first = first_scores(bench)
     if spare is None:
         return Choice.best(carriers(bench, first, [swaps], k)[0], k)
-    names = Bench(model, name_swaps(model, fact, others, NAME_SWAPS, slice(None)), "neurons", own=True)
+    names = Bench(
+        model,
+        name_swaps(model, fact, others, NAME_SWAPS, slice(None)),
+        "neurons",
+        own=True,
+        screen=pool.screen,
+    )
     return Choice.best(sparing_the_name(bench, first, names, k), k)
 
 

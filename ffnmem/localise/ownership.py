@@ -1,6 +1,7 @@
 """Whose neurons erase a fact? They are zeroed, and held-out wordings and controls are measured."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
@@ -13,7 +14,7 @@ from ffnmem.engine.variants import Variant, change_units
 from ffnmem.facts.fact import Fact
 from ffnmem.localise.chance import matched_random
 from ffnmem.localise.controls import Pool
-from ffnmem.localise.erasure import Choice, Target
+from ffnmem.localise.erasure import Choice, Target, specific
 from ffnmem.localise.folds import Evidence, Part
 from ffnmem.localise.gates import CleanGates, zeroing
 from ffnmem.localise.locating import Selector, for_choosing
@@ -27,7 +28,7 @@ from ffnmem.splitting import seed_for
 from ffnmem.units import Pairs
 
 # The sizes at which the curve of erasure is measured, beside the search's own limit.
-_SIZES = (5, 20, 50, 200)
+_SIZES = (5, 20, 60)
 _CHOOSING_WORDINGS, _PATCHED_PEERS, _RIVAL_CONTROLS = 3, 2, 2
 
 
@@ -45,23 +46,24 @@ class Trial:
 
 @dataclass(frozen=True)
 class Erasure:
-    """What all facts' tests share. `channels` says whether the selector can search attention's too."""
+    """What all facts' tests share. `baselines` names those of "null" and "rival" that are searched too."""
 
     pool: Pool
     clean: CleanGates
     choose: Selector
     k: int
     samples: int
-    channels: bool
+    baselines: tuple[str, ...]
 
     def test(self, evidence: Evidence, texts: Sequence[Passage]) -> tuple[Choice, pd.DataFrame]:
         """The first split's neurons, and a row of effects for each trial."""
         targets = [self._target(choosing) for choosing, _ in evidence.folds]
-        judging, wrong = evidence.folds[0][1], self._wrong_answer(evidence)
-        extra = {"rival": replace(targets[0], site="channels")} if self.channels else {}
+        judging, wrong = evidence.folds[0][1], "null" in self.baselines and self._wrong_answer(evidence)
+        extra = {"rival": replace(targets[0], site="channels")} if "rival" in self.baselines else {}
         if wrong:
             extra["null"] = replace(targets[0], wordings=self._asking(targets[0].wordings, wrong))
-        found = self.choose(self.clean, [*targets, *extra.values()], self.k)
+        with self.pool.screen.ranking() if self.choose is specific else nullcontext():
+            found = self.choose(self.clean, [*targets, *extra.values()], self.k)
         chosen, unseen = (
             dict(zip(extra, found[len(targets) :], strict=True)),
             {evidence.unseen: judging.wordings},
@@ -74,7 +76,7 @@ class Erasure:
         if wrong:
             wrongly = {"wrong_answer": self._asking(judging.wordings, wrong)}
             trials += _zeroed("null", chosen["null"].units, unseen | wrongly)
-        if self.channels:
+        if "rival" in chosen:
             few = {kind: prompts[:_RIVAL_CONTROLS] for kind, prompts in judging.controls.items()}
             trials += _zeroed("rival", chosen["rival"].units, unseen | few, site="channels")
         return found[0], _effects(self.pool, evidence.fact, trials)

@@ -164,7 +164,7 @@ def _name(text: str, *, like: str, whole: bool) -> str | None:
 
 
 def controls_for(pool: Pool, wordings: Sequence[Prompt], others: Sequence[Peer]) -> Controls:
-    """The pool's controls for a fact. Where it lacks some of a kind, prompts that are made for it stand in."""
+    """The pool's controls for a fact. Where it lacks some of a kind, made-up prompts stand in."""
     model, fact = pool.model, wordings[0].fact
     found, made = pool.controls(fact), {}
     if "same_relation" not in found:

@@ -79,7 +79,9 @@ class Findings:
         known = "no" if not row["likely"] else "yes" if row["known"] else gain.versus(LIMITS.gain)
         known = "unclear" if row["copyable"] and known != "no" else known
         in_ffn = ffn.versus(LIMITS.in_ffn)
-        spared = (self.moved.versus(LIMITS.moved), self.name_kept.versus(LIMITS.name_kept)) == ("yes", "yes")
+        moved, kept = self.moved.low, self.name_kept.low
+        # Neurons that held only the name would move as much of the answer as they take from the name.
+        spared = moved > LIMITS.moved and kept > LIMITS.name_kept and moved > 1 - kept
         otherwise = "no" if in_ffn == "no" else "unclear"
         label = self.label(known, in_ffn)
         own = "yes" if label == "fact-specific" else "no" if label in OWNERS.values() else otherwise

@@ -136,7 +136,7 @@ def _beyond_name(own: Findings) -> str:
         return "the model can't repeat these subjects' names, so the two can't be told apart"
     count = own.sparing("answer")["k"].iloc[0]
     return (
-        f"the FFNs also carry {name:z.0%} of the name; {count:,} neurons chosen to spare it move "
+        f"the FFNs carry {name:z.0%} of the name; {count:,} neurons chosen to spare it move "
         f"{_percent(own.moved)} of the answer, and the name keeps {_percent(own.name_kept)}"
     )
 

@@ -26,7 +26,7 @@ PARTS: dict[str, tuple[Site, int]] = {
     "attention": ("attention", 0),
 }
 COLUMNS = ["fact", "readout", "part", "share", "low", "high"]
-_PAIRS, _NAME_PAIRS = 8, 4
+_PAIRS, _NAME_PAIRS = 6, 3
 # If the two subjects' margins differ by fewer nats than this, there is nothing to take a share of.
 _LEAST_DIFFERENCE = 1.0
 

@@ -1,7 +1,7 @@
 """Pairs of prompts that differ in their subject, and runs of one with the other's activations there."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
@@ -20,6 +20,7 @@ from ffnmem.model.alignment import matching
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Passage, Prompt, encode_fact, first_prompt
+from ffnmem.model.screening import Screen
 from ffnmem.splitting import seed_for
 from ffnmem.units import Pairs
 
@@ -134,9 +135,19 @@ def _swaps(model: Model, pairs: Iterable[tuple[Prompt, Peer]]) -> Iterable[Swap]
 class Bench:
     """Some swaps' unchanged runs, with the activations at their subjects, kept for many changed runs."""
 
-    def __init__(self, model: Model, swaps: Sequence[Swap], *sites: Site, own: bool = False) -> None:
-        """With `own`, changed runs ask for the peer's own answer in place of the source's."""
-        self.model, self.swaps = model, swaps
+    def __init__(
+        self,
+        model: Model,
+        swaps: Sequence[Swap],
+        *sites: Site,
+        own: bool = False,
+        screen: Screen | None = None,
+    ) -> None:
+        """With `own`, changed runs ask for the peer's own answer in place of the source's.
+
+        With a `screen`, `effects` is only good for ranking.
+        """
+        self.model, self.swaps, self.screen = model, swaps, screen
         self.target = {swap: swap.own if own else swap.base for swap in swaps}
         prompts = list(dict.fromkeys([*(swap.source for swap in swaps), *self.target.values()]))
         self.batch = Batch(model, prompts)
@@ -180,8 +191,10 @@ class Bench:
             Variant(self.target[s], own, reads[s], objective=s.margin if margin else None)
             for s, own in trials
         ]
+        with self.screen.ranking() if self.screen else nullcontext():
+            outcomes = self.batch.run(variants, gradient=True)
         found = []
-        for (swap, _), outcome in zip(trials, self.batch.run(variants, gradient=True), strict=True):
+        for (swap, _), outcome in zip(trials, outcomes, strict=True):
             gap = self.donated(self.target[swap], swap.source, "neurons") - torch.stack(outcome.values)
             found.append((outcome, (gap * torch.stack(outcome.gradients)).sum(1).cpu()))
         return found

@@ -20,12 +20,12 @@ Scores = Float[Tensor, "layer neuron"]
 
 # How far from the peer's activations the gradient is taken. Near the source the answer no longer changes.
 _POINTS = (0.05, 0.15, 0.3, 0.6)
-_ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 4, 6
+_ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 3, 5
 # The first weight of the name against the answer, and how far a round moves the scores for a full shortfall.
-_NAME_WEIGHT, _STEP = 1.15, 1.2
+_NAME_WEIGHT, _STEP = 1.3, 1.5
 # The shares of the answer's and of the name's probability that the rounds aim for. The name's has room to
 # fall.
-_WANTED = {"answer": 0.9, "name": 1.15}
+_WANTED = {"answer": 0.75, "name": 1.6}
 
 
 def first_scores(bench: Bench, *, margin: bool = False) -> dict[Swap, Scores]:
@@ -59,9 +59,10 @@ def sparing_the_name(bench: Bench, first: dict[Swap, Scores], names: Bench, k: i
 
     A round adds to the scores only for the prompts that fall short, so it doesn't push an answer that is won.
     """
-    scores = _scaled(list(first.values()), k) - _NAME_WEIGHT * _scaled(
-        list(first_scores(names, margin=True).values()), k
-    )
+    size = _size(torch.stack(list(first.values())).mean(0), k)
+    # Where the neurons barely touch the name, their scores for it are noise and must not be scaled up.
+    harms = _scaled(list(first_scores(names, margin=True).values()), k, least=0.3 * size)
+    scores = _scaled(list(first.values()), k) - _NAME_WEIGHT * harms
     turns: dict[str, tuple[Bench, Iterator[Swap]]] = {
         "answer": (bench, cycle(first)),
         "name": (names, cycle(names.swaps)),
@@ -75,11 +76,15 @@ def sparing_the_name(bench: Bench, first: dict[Swap, Scores], names: Bench, k: i
             reached = np.exp(np.minimum([outcome.logprob for outcome, _ in found] - np.array(aims), 1))
             short = (1 - reached / _WANTED[readout]).clip(0).tolist()
             effects = [weight * effect for weight, (_, effect) in zip(short, found, strict=True)]
-            scores = scores + _STEP * float(np.mean(short)) * _scaled(effects, k)
+            scores = scores + _STEP * float(np.mean(short)) * _scaled(effects, k, least=0.01 * size)
     return scores
 
 
-def _scaled(effects: Sequence[Scores], k: int) -> Scores:
-    """The mean effect, in units of the mean size of its `k` largest entries."""
+def _scaled(effects: Sequence[Scores], k: int, least: float = 0.0) -> Scores:
+    """The mean effect in units of its own `_size`, or of `least` if that is larger."""
     mean = torch.stack(list(effects)).mean(0)
-    return mean / mean.abs().flatten().topk(min(k, mean.numel())).values.mean().clamp(min=1e-30)
+    return mean / max(_size(mean, k), least, 1e-30)
+
+
+def _size(scores: Scores, k: int) -> float:
+    return float(scores.abs().flatten().topk(min(k, scores.numel())).values.mean())

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ffnmem.localise.rules import STAND_INS, Findings, carried, removed
-from ffnmem.localise.sentences import about_many, about_one
+from ffnmem.localise.sentences import about_many, about_one, overall
 from ffnmem.statistics import interval
 
 TESTS = ["paraphrase", "same_relation", "same_answer", "same_subject", "unrelated", "text"]
@@ -129,6 +129,13 @@ class Verdict:
             for question, (answer, estimate) in own.answers.items()
         ]
         return pd.DataFrame(rows, columns=["fact", "question", "answer", "value", "low", "high"])
+
+    @property
+    def stored(self) -> pd.DataFrame:
+        """Each fact's answer to the whole question: `stored` is "yes", "partly", "no" or "unclear"."""
+        return pd.DataFrame(
+            [(fact, overall(own)) for fact, own in self._findings.items()], columns=["fact", "stored"]
+        )
 
     @cached_property
     def curves(self) -> pd.DataFrame:

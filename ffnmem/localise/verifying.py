@@ -52,6 +52,7 @@ def verify(
     seed: int = 0,
     samples: int = 39,
     corpus: Corpus | None = None,
+    baselines: bool = True,
     **options: Any,
 ) -> Verdict:
     """Ask of each fact whether it is stored in the FFN weights. `Verdict.answers` lists the questions.
@@ -71,7 +72,8 @@ def verify(
         for fact in dict.fromkeys(as_facts(facts))
     ]
     pool = Pool(model, control_facts(facts, controls), seed)
-    erasure = Erasure(pool, CleanGates(model), choose, k, samples, channels=method != "knowledge_neurons")
+    searched = ("null",) if method == "knowledge_neurons" else ("null", "rival")
+    erasure = Erasure(pool, CleanGates(model), choose, k, samples, searched if baselines else ())
     given = None if corpus is None else _text(model, corpus)
     texts = {script: given or _text(model, bundled_corpus(script)) for script in set(map(script_of, facts))}
     tables: dict[str, list[pd.DataFrame]] = {
@@ -92,7 +94,7 @@ def verify(
             found["shares"] = shares.shares(model, evidence.wordings, evidence.peers).assign(**key)[
                 shares.COLUMNS
             ]
-            if carried := Carrying.search(model, evidence, min(most, 200)):
+            if carried := Carrying.search(pool, evidence, min(most, 200)):
                 found["transplants"], best = carried.test(seed), carried.chosen[0]
                 found["carriers"] = neuron_table(model, fact, Choice(best.units[:most], best.scores[:most]))
         for name, table in found.items():

@@ -19,4 +19,7 @@ from .trace_plots import graft_curve as graft_curve
 from .trace_plots import knockout_curve as knockout_curve
 from .trace_plots import trace_map as trace_map
 from .trace_plots import trace_roles as trace_roles
+from .verdict_plots import neuron_curves as neuron_curves
+from .verdict_plots import shares as shares
+from .verdict_plots import storage as storage
 from .verdict_plots import verdict as verdict

@@ -5,13 +5,35 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
-from ffnmem.facts.wording import ANSWER_FIRST, ANSWER_MARK, SUBJECT_MARK, fill, fill_subject, mark_subject
+from ffnmem.facts.wording import (
+    ANSWER_FIRST,
+    ANSWER_MARK,
+    SUBJECT_MARK,
+    fill,
+    fill_subject,
+    is_question,
+    mark_subject,
+)
 from ffnmem.validation import as_list
 
 
 class _DerivedId(str):
     """An id that nobody chose, so that `dataclasses.replace` derives it anew."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The fact from which another was made by swapping its subject or answer, or by adding a lead-in.
+
+    The model's reply to this fact's question is the frame in which the other is scored.
+    """
+
+    subject: str | None
+    answers: tuple[str, ...]
+    against: str | None
+    lead_in: str = ""
 
 
 @dataclass(frozen=True)
@@ -22,6 +44,9 @@ class Fact:
     for the answer, which otherwise comes last. `aliases` are other ways to write the answer, and count with
     it. `against` is a rival answer: scores and effects are then of log p(answer) − log p(rival). The default
     `id` derives from the content.
+
+    A wording that is a question is scored where the answer stands in the model's own reply, or right after
+    `reply`, if that gives the start of the reply. `origin` is set by the `with_` methods.
     """
 
     prompt: str
@@ -33,7 +58,9 @@ class Fact:
     language: str | None = None
     aliases: Sequence[str] = ()
     against: str | None = None
+    reply: str | None = None
     id: str = ""
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         for name in ("paraphrases", "aliases"):
@@ -44,6 +71,8 @@ class Fact:
                 _text(getattr(self, name), f"The {name} of {self.prompt!r}")
         for prompt in (self.prompt, *self.paraphrases):
             _check_prompt(prompt, self.subject)
+        if self.reply is not None and self.reply != "":
+            _check_prompt(self.reply, self.subject, "The start of the reply")
         object.__setattr__(self, "answer", _text(self.answer, f"The answer to {self.prompt!r}"))
         for name, word in (("subject", "subject"), ("against", "rival answer")):
             if (given := getattr(self, name)) is not None:
@@ -60,24 +89,48 @@ class Fact:
         """The prompt and its paraphrases with the subject filled in, as the `prompt` column shows them."""
         return tuple(fill_subject(prompt, self.subject) for prompt in (self.prompt, *self.paraphrases))
 
+    @property
+    def asks(self) -> bool:
+        """Whether any of the wordings is a question."""
+        return any(map(is_question, (self.prompt, *self.paraphrases)))
+
+    @property
+    def first_asked(self) -> Origin:
+        """The subject and the answers by which the reply to a question is found and read."""
+        return self.origin or Origin(self.subject, (self.answer, *self.aliases), self.against)
+
     def with_subject(self, subject: str) -> "Fact":
-        """The same wordings and answer, asked of another subject."""
+        """The same wordings and answer, asked of another subject. A reply keeps its frame."""
         if self.subject is None:
             raise ValueError(f"The fact {self.id!r} has no subject to swap. Give it subject=.")
-        marked = [mark_subject(prompt, self.subject) for prompt in (self.prompt, *self.paraphrases)]
-        usable = [prompt for prompt in marked if SUBJECT_MARK.search(prompt)]
+        usable = [prompt for prompt in self._marked() if "[X]" in prompt]
         if not usable:
             raise ValueError(f"The subject {self.subject!r} is not in the prompt {self.prompt!r}.")
-        return replace(self, prompt=usable[0], subject=subject, paraphrases=usable[1:], id="")
+        reply = self.reply and mark_subject(self.reply, self.subject)
+        return self._varied(prompt=usable[0], subject=subject, paraphrases=usable[1:], reply=reply, id="")
 
     def with_answer(self, answer: str) -> "Fact":
-        """The same wordings with another answer, and without the old one's aliases or rival."""
-        return replace(self, answer=answer, aliases=(), against=None)
+        """The same wordings with another answer in the same place, without the old one's aliases or rival."""
+        return self._varied(answer=answer, aliases=(), against=None)
+
+    def with_lead_in(self, text: str) -> "Fact":
+        """The same fact with `text` before each wording, inside the user's turn. A reply keeps its frame."""
+        prompt, *others = (text + wording for wording in self._marked())
+        origin = replace(self.first_asked, lead_in=text + self.first_asked.lead_in)
+        return replace(self, prompt=prompt, paraphrases=others, origin=origin if self.asks else None)
+
+    def _marked(self) -> list[str]:
+        wordings = [self.prompt, *self.paraphrases]
+        return wordings if self.subject is None else [mark_subject(text, self.subject) for text in wordings]
+
+    def _varied(self, **changes: Any) -> "Fact":
+        return replace(self, origin=self.first_asked if self.asks else None, **changes)
 
     def _derived_id(self) -> str:
         name = f"{fill_subject(self.prompt, self.subject).strip()} → {self.answer}"
-        details = [self.subject, self.relation, self.language, self.paraphrases]
+        details: list[object] = [self.subject, self.relation, self.language, self.paraphrases]
         details += [self.aliases, self.against] if self.aliases or self.against else []
+        details += [[self.reply, self.origin]] if self.reply is not None or self.origin else []
         if any(details) or self.prompt != self.prompt.strip():
             content = json.dumps([self.prompt, *details], default=str)
             name += " #" + hashlib.sha256(content.encode()).hexdigest()[:6]
@@ -125,8 +178,8 @@ def _text(value: object, what: str) -> str:
     return value.strip()
 
 
-def _check_prompt(prompt: str, subject: str | None) -> None:
-    marks = len(ANSWER_MARK.findall(_text(prompt, "The prompt")))
+def _check_prompt(prompt: str, subject: str | None, what: str = "The prompt") -> None:
+    marks = len(ANSWER_MARK.findall(_text(prompt, what)))
     if marks > 1:
         raise ValueError(f"{prompt!r} marks the answer {marks} times. One mark stands for all its tokens.")
     if subject is None and SUBJECT_MARK.search(prompt):

@@ -1,11 +1,14 @@
 """The text rules of a prompt: where its subject and its answer stand, and how they are spaced."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 # Also as people type them: full-width, or in lower case where that isn't an index such as a[x].
 _OPEN, _CLOSE, _NO_INDEX = r"[\[［【]", r"[\]］】]", r"(?<![A-Za-z0-9\])])"
-SUBJECT_MARK = re.compile(f"{_OPEN}X{_CLOSE}|{_NO_INDEX}{_OPEN}x{_CLOSE}|[{{｛](?:subject)?[}}｝]")
+_NAMED_MARK = re.compile(f"{_OPEN}X{_CLOSE}|{_NO_INDEX}{_OPEN}x{_CLOSE}|[{{｛]subject[}}｝]")
+SUBJECT_MARK = re.compile(f"{_NAMED_MARK.pattern}|[{{｛][}}｝]")
 ANSWER_MARK = re.compile(
     rf"{_OPEN}(?:Y|(?i:mask)){_CLOSE}|(?:{_NO_INDEX}|(?<=\[X\])){_OPEN}y{_CLOSE}|(?i:<mask>)|___+|＿＿+"
 )
@@ -30,18 +33,23 @@ def language_of(text: str) -> str:
     return "zh" if is_chinese(text) else "en"
 
 
+def is_question(prompt: str) -> bool:
+    """Whether a wording is put to the model as a question: it ends in a question mark, and has no `[Y]`."""
+    return prompt.rstrip().endswith(("?", "？")) and not ANSWER_MARK.search(prompt)
+
+
 @dataclass(frozen=True)
 class Sentence:
-    """A prompt with its subject and answer filled in, and the characters that each one covers."""
+    """A prompt with its subject and answer filled in, and the characters that each mention covers."""
 
     text: str
     answer: Characters
-    subject: Characters | None
+    subjects: tuple[Characters, ...]
 
     @property
     def answer_first(self) -> bool:
         """Whether the answer comes before its cue, so that a causal model can't use the wording."""
-        before_subject = self.subject is not None and self.subject[0] >= self.answer[1]
+        before_subject = bool(self.subjects) and self.subjects[0][0] >= self.answer[1]
         return before_subject or not self.text[: self.answer[0]].strip()
 
     @property
@@ -52,48 +60,84 @@ class Sentence:
         return self.text.rstrip() + ("。" if is_chinese(self.text[: self.answer[0]] or self.text) else ".")
 
 
+def around_subject(prompt: str, subject: str | None) -> list[str]:
+    """The stretches of a prompt before, between and after the places of its subject.
+
+    Those are its marks or, if it has none, its mentions of the subject. Empty braces are a mark only in a
+    prompt that has no other and doesn't name the subject, so that code can be a prompt.
+    """
+    if subject is None:
+        return [prompt]
+    if _NAMED_MARK.search(prompt):
+        return _NAMED_MARK.split(prompt)
+    if SUBJECT_MARK.search(prompt) and not whole_words(_blanked(prompt), re.escape(subject)):
+        return SUBJECT_MARK.split(prompt)
+    return around(prompt, mentions(prompt, subject))
+
+
+def around(text: str, spans: Sequence[Characters]) -> list[str]:
+    """The stretches of a text before, between and after the spans."""
+    cuts = [0, *(cut for span in spans for cut in span), len(text)]
+    return [text[start:end] for start, end in zip(cuts[::2], cuts[1::2], strict=True)]
+
+
+def joined(stretches: Sequence[str], subject: str | None) -> tuple[str, list[Characters]]:
+    """The stretches with the subject between them, and where it stands."""
+    size = len(subject or "")
+    ends = accumulate(len(stretch) + size for stretch in stretches[:-1])
+    return (subject or "").join(stretches), [(end - size, end) for end in ends]
+
+
+def shifted(spans: Iterable[Characters], by: int) -> list[Characters]:
+    return [(start + by, end + by) for start, end in spans]
+
+
 def fill_subject(prompt: str, subject: str | None) -> str:
     """The prompt with the subject in place of its mark."""
-    return prompt if subject is None else SUBJECT_MARK.sub(lambda _: subject, prompt)
+    return (subject or "").join(around_subject(prompt, subject))
 
 
 def mark_subject(prompt: str, subject: str) -> str:
     """The prompt with `[X]` wherever it names the subject, so that another subject can take its place."""
-    if SUBJECT_MARK.search(prompt):
-        return prompt
-    for start, end in reversed(mentions(prompt, subject)):
-        prompt = f"{prompt[:start]}[X]{prompt[end:]}"
-    return prompt
+    return "[X]".join(around_subject(prompt, subject))
+
+
+def space_between(head: str, answer: str) -> str:
+    """What goes between a text and an answer that starts a new word."""
+    unspaced = is_chinese(answer[0]) or (answer[0].isdigit() and is_chinese(head[-1:]))
+    return "" if not head or unspaced or _OPENS.search(head) else " "
 
 
 def fill(prompt: str, answer: str, subject: str | None) -> Sentence:
-    """Write out the sentence. A repeated subject is taken at its last mention before the answer."""
-    before, after = [*ANSWER_MARK.split(prompt if subject is None else mark_subject(prompt, subject)), ""][:2]
-    before = before.rstrip(" \t\u3000\xa0")
-    head = fill_subject(before, subject)
-    if head and not is_chinese(answer[0]) and not _OPENS.search(head):
-        head += " "
-    start, end = len(head), len(head) + len(answer)
-
-    span = None
-    if subject is not None:
-        if marks := list(SUBJECT_MARK.finditer(before)):
-            first = len(fill_subject(before[: marks[-1].start()], subject))
-            span = (first, first + len(subject))
-        elif mark := SUBJECT_MARK.search(after):
-            span = (end + mark.start(), end + mark.start() + len(subject))
-    return Sentence(head + answer + fill_subject(after, subject), (start, end), span)
+    """Write out the sentence. An answer mark with no space before it continues the word that it touches."""
+    marked = prompt if subject is None else mark_subject(prompt, subject)
+    before, *after = ANSWER_MARK.split(marked)
+    trimmed = before.rstrip(" \t\u3000\xa0")
+    (head, earlier), (tail, later) = (
+        joined([part] if subject is None else part.split("[X]"), subject)
+        for part in (trimmed, "".join(after))
+    )
+    if not after or trimmed != before:
+        head += space_between(head, answer)
+    end = len(head) + len(answer)
+    return Sentence(head + answer + tail, (len(head), end), (*earlier, *shifted(later, end)))
 
 
 def mentions(prompt: str, subject: str) -> list[Characters]:
     """Where the subject stands as a whole word ("Iran", not "Iranian"), or failing that, anywhere."""
-    text = ANSWER_MARK.sub(lambda mark: "\0" * len(mark[0]), prompt)
-    spans, start = [], text.find(subject)
-    while start >= 0:
-        spans.append((start, start + len(subject)))
-        start = text.find(subject, start + len(subject))
+    text, pattern = _blanked(prompt), re.escape(subject)
+    return whole_words(text, pattern) or [found.span() for found in re.finditer(pattern, text)]
+
+
+def whole_words(text: str, pattern: str) -> list[Characters]:
+    """The matches of a regular expression that neither start nor end inside a word."""
 
     def inside_word(cut: int) -> bool:
         return cut > 0 and len(_WORD_CHARACTER.findall(text[cut - 1 : cut + 1])) == 2
 
-    return [span for span in spans if not any(map(inside_word, span))] or spans
+    spans = (found.span() for found in re.finditer(pattern, text))
+    return [span for span in spans if not any(map(inside_word, span))]
+
+
+def _blanked(prompt: str) -> str:
+    return ANSWER_MARK.sub(lambda mark: "\0" * len(mark[0]), prompt)

@@ -1,18 +1,24 @@
 """What a model writes, without and with an intervention."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ffnmem.engine.batches import run
 from ffnmem.engine.decoding import continuations
-from ffnmem.engine.variants import Variant
+from ffnmem.engine.results import prediction
 from ffnmem.facts.fact import Fact
-from ffnmem.facts.wording import ANSWER_MARK, is_chinese
-from ffnmem.interventions.base import Changes, applied, as_interventions, prepared
+from ffnmem.facts.phrases import first_sentence, is_content
+from ffnmem.facts.replies import first_answer
+from ffnmem.facts.wording import ANSWER_MARK, is_chinese, is_question, whole_words
+from ffnmem.interventions.base import Changes, Intervention, applied, as_interventions, prepared
+from ffnmem.interventions.measuring import answers
+from ffnmem.interventions.saying import mask_by_mask
+from ffnmem.model.chat import read, reply_tokens, template_for
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, Prompt, encode, first_prompt, whole_text
 from ffnmem.model.scope import isolated
@@ -20,6 +26,8 @@ from ffnmem.splitting import splits
 from ffnmem.validation import as_list, check_count
 
 _MOST_MASKS = 4
+# Enough for a whole name, also where each Chinese character takes three tokens.
+NAME_TOKENS = 24
 _MASKS = re.compile(rf"(?:{ANSWER_MARK.pattern})(?: ?(?:{ANSWER_MARK.pattern}))+")
 
 
@@ -37,6 +45,9 @@ def generate(
     `at="all"` and `at="answer"` go on acting on the new tokens. A masked model fills its masks one at a time:
     as many as a fact's answer has tokens, or a text has marks in a row. For one mark or none, it gets the
     number of masks, up to four, that it fills most surely.
+
+    A question gets the model's whole reply. If the change acts only at some positions, such as the subject's,
+    a fact's reply is kept as it was up to the answer's place, since those positions lie in it.
     """
     check_count("max_tokens", max_tokens)
     interventions = as_interventions(() if change is None else change)
@@ -55,47 +66,124 @@ def generate(
         inputs += own or [texts[one]]
     inputs = prepared(model, inputs, [*model.in_force, *interventions])
 
-    def written() -> list[str]:
-        found = zip(inputs, continuations(model, inputs, max_tokens), strict=True)
-        return [_text(model, prompt, ids) for prompt, ids in found]
+    kept = not all(map(_everywhere, (*model.in_force, *interventions)))
+    starts = [reply_opening(model, one, kept=kept) for one in inputs]
 
-    before = written()
+    def texts_written() -> list[str]:
+        found = written(model, [passage for passage, _ in starts], max_tokens)
+        return [start + text for (_, start), text in zip(starts, found, strict=True)]
+
+    before = texts_written()
     with applied(model, interventions):
-        return pd.DataFrame(rows).assign(before=before, after=written() if interventions else before)
+        return pd.DataFrame(rows).assign(before=before, after=texts_written() if interventions else before)
 
 
-def _text(model: Model, prompt: Passage, ids: list[int]) -> str:
+class Refusal(str):
+    """What `says` returns when the model declines to answer: its words, after "(refuses) "."""
+
+
+@isolated
+def says(model: Model, fact: Fact) -> str:
+    """The answer that the model generates for the fact's first usable wording, under what is in force.
+
+    It is a whole name, or a `Refusal`. Where nothing looks like an answer, it is the first sentence that the
+    model writes. A masked model fills, one at a time, as many masks as the answer has tokens.
+    """
+    prompt = first_prompt(model, fact)
     if model.masked:
-        return model.vocabulary.text(ids).strip()
-    # Decoded alone, a SentencePiece text would lose the space at its start.
-    opening = [prompt.ids[prompt.answer[0] if prompt.answer else -1]]
-    decode = model.vocabulary.tokenizer.backend_tokenizer.decode
-    head, whole = (decode(own, skip_special_tokens=False) for own in (opening, opening + ids))
-    return whole[len(head) :] if whole.startswith(head) else decode(ids, skip_special_tokens=False)
+        return prediction(model, answers(model, [prompt])[0])
+    if prompt.reply_start is None:
+        text = written(model, [prompt], NAME_TOKENS + len(prompt.targets))[0]
+        own = [
+            span
+            for name in (fact.answer, *fact.aliases)
+            for span in whole_words(text, rf"^ ?{re.escape(name)}")
+        ]
+        if span := max(own, default=None) or first_answer(prompt.text, text):
+            return text[: span[1]].strip()
+    else:
+        opening, start = reply_opening(model, prompt, kept=not all(map(_everywhere, model.in_force)))
+        text = start + written(model, [opening], reply_tokens(model))[0]
+        reply = read(model, replace(fact, origin=None), prompt.text, text, len(start))
+        if reply.said:
+            return reply.said
+        if reply.kind == "refusal":
+            return Refusal(f"(refuses) {first_sentence(text)}")
+    return first_sentence(text)
+
+
+def _everywhere(intervention: Intervention) -> bool:
+    return all(getattr(intervention, name, "all") == "all" for name in ("at", "sources"))
+
+
+def reply_opening(model: Model, prompt: Passage, *, kept: bool) -> tuple[Passage, str]:
+    """The input after which the model writes, and the start of the reply that this input holds."""
+    if not isinstance(prompt, Prompt) or prompt.reply_start is None or model.masked:
+        return prompt, ""
+    if kept or prompt.fact.reply is not None:
+        return prompt, prompt.sentence[prompt.reply_start :].rstrip("\0")
+    return replace(prompt, answer=prompt.covering([(0, prompt.reply_start)])[-1:]), ""
+
+
+def written(model: Model, prompts: Sequence[Passage], length: int) -> list[str]:
+    """The text that the model writes in the place of each prompt's answer, or after a prompt with none."""
+    vocabulary, found = model.vocabulary, zip(prompts, continuations(model, prompts, length), strict=True)
+    if model.masked:
+        return [vocabulary.text(ids).strip() for _, ids in found]
+    return [vocabulary.continuation(p.ids[p.answer[0] if p.answer else -1], ids) for p, ids in found]
 
 
 def _from_text(model: Model, text: str) -> Passage:
     if not model.masked:
-        return whole_text(model, text)
+        return _question(model, text) if is_question(text) else whole_text(model, text)
     marks = _MASKS.search(text)
     asked = first_prompt(model, Fact(_MASKS.sub("[Y]", text, count=1), "的" if is_chinese(text) else "a"))
     return _with_masks(asked, len(ANSWER_MARK.findall(marks[0]))) if marks else surest_masks(model, asked)
 
 
+def _question(model: Model, text: str) -> Passage:
+    template = template_for(model, text)
+    whole = whole_text(model, template.head + text.strip() + template.tail)
+    if model.vocabulary.template is None:
+        return whole
+    own = slice(whole.body.start, None)  # A chat template brings its own special tokens.
+    return replace(whole, ids=whole.ids[own], tokens=whole.tokens[own], body=range(len(whole.body)))
+
+
 def surest_masks(model: Model, asked: Prompt) -> Prompt:
-    """The prompt with the number of masks that the model fills with words, and most surely."""
+    """The prompt with the number of masks that the model fills with content words, and most surely."""
+    return mask_fillings(model, asked)[0].prompt
+
+
+class Filling(NamedTuple):
+    """`sureness` is the geometric mean of the probabilities of the tokens of `text`."""
+
+    is_answer: bool
+    sureness: float
+    text: str
+    prompt: Prompt
+
+
+def mask_fillings(model: Model, asked: Prompt) -> list[Filling]:
+    """What the model writes in one mask, two and so on. Those that look like an answer come first."""
     prompts = [
         p for n in range(_MOST_MASKS) if len(p := _with_masks(asked, n + 1)) <= model.vocabulary.context
     ]
-    sureness = {}
-    for prompt, outcome in zip(
-        prompts, run(model, list(map(Variant, prompts)), distribution=True), strict=True
-    ):
-        assert outcome.log_probs is not None
-        best, tokens = outcome.log_probs.max(1)
-        words = re.fullmatch(r"\w[\w ]*", model.vocabulary.text(tokens.tolist()).strip())
-        sureness[prompt] = bool(words), best.mean().item()
-    return max(sureness, key=sureness.__getitem__)
+    found = zip(prompts, continuations(model, prompts, _MOST_MASKS), strict=True)
+    filled = [replace(prompt, targets=tuple(ids)) for prompt, ids in found]
+    steps = iter(mask_by_mask(model, [(p, n) for p in filled for n in range(len(p.targets))]))
+    fillings = []
+    for prompt in filled:
+        text = model.vocabulary.text(prompt.targets).strip()
+        words = bool(re.fullmatch(r"\w[\w ]*", text)) and is_content(text) and not _echoes(asked, text)
+        fillings.append(Filling(words, math.exp(fmean(next(steps)[1] for _ in prompt.targets)), text, prompt))
+    return sorted(fillings, key=lambda filling: filling[:2], reverse=True)
+
+
+def _echoes(asked: Prompt, text: str) -> bool:
+    """Whether a filling repeats the prompt, its subject, or itself."""
+    parts = list(text) if is_chinese(text) else text.split()
+    return text in asked.text or (asked.fact.subject or "\0") in text or len(set(parts)) < len(parts)
 
 
 def _with_masks(asked: Prompt, count: int) -> Prompt:

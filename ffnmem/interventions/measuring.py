@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -14,9 +14,11 @@ from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.interventions.activations import Patch, Scale, ToMean
 from ffnmem.interventions.base import Changes, Intervention, applied, as_interventions, prepared
+from ffnmem.interventions.saying import as_written, is_generated
+from ffnmem.model.chat import fetch_replies
 from ffnmem.model.language_model import Model
 from ffnmem.model.places import At
-from ffnmem.model.prompts import Prompt, encode, encode_fact
+from ffnmem.model.prompts import Prompt, encode, encode_fact, own_reply
 from ffnmem.model.scope import isolated
 from ffnmem.splitting import splits
 from ffnmem.units import Neurons
@@ -28,19 +30,34 @@ from ffnmem.validation import check_choice
 def score(model: Model, facts: Facts) -> pd.DataFrame:
     """The probability of each prompt's whole answer.
 
-    `rank` is that of the answer's worst token, from 1, and `correct` means rank 1. `prediction` is the top
-    token at each answer position; a causal model has seen the answer's earlier tokens by then. For a fact
-    with a rival answer, `margin` is log p(answer) − log p(rival).
+    `rank` is that of the answer's worst token, from 1, with the earlier ones given: a masked model fills its
+    masks one at a time, from the left. `correct` means rank 1. `prediction` is what the model writes in the
+    answer's place, for as many tokens. With a rival answer, `margin` is log p(answer) − log p(rival).
+
+    For a question, `reply` is the plain model's own greedy reply, in which the answer is scored. `against` is
+    the other answer that it gives, if any, and `refused` says that it declines to answer.
     """
     prompts = encode(model, facts)
     columns = answer_columns(model, prompts, answers(model, prompts))
     table = prompt_table(prompts, answer=[prompt.fact.answer for prompt in prompts], **columns)
-    return table.assign(correct=table["rank"] == 1)
+    return table.assign(correct=table["rank"] == 1, **_reply_columns(model, prompts))
+
+
+def _reply_columns(model: Model, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    fetch_replies(model, dict.fromkeys(prompt.fact for prompt in prompts), started=True)
+    replies = [own_reply(model, prompt) for prompt in prompts]
+    columns: dict[str, Any] = {"reply": pd.array([r and r.text.strip() for r in replies], dtype="str")}
+    if any(replies):
+        others = [r.said if r and r.kind == "other" else None for r in replies]
+        columns["against"] = pd.array(others, dtype="str")
+        columns["refused"] = [r is not None and r.kind == "refusal" for r in replies]
+    return columns
 
 
 def answers(model: Model, prompts: Sequence[Prompt], change: Changes = ()) -> list[Outcome]:
+    """Each prompt's outcome, with the rank and the prediction of greedy writing."""
     with applied(model, change):
-        return run(model, [Variant(prompt) for prompt in prompts], ranks=True)
+        return as_written(model, prompts, run(model, [Variant(prompt) for prompt in prompts], ranks=True))
 
 
 @splits()
@@ -57,7 +74,11 @@ def _measured(model: Model, prompts: list[Prompt], interventions: list[Intervent
     # Both runs share their passes, and all that lies below and before the change.
     steps = partial(staged, [one.steps(model) for one in interventions])
     both = run(model, [v for p in prompts for v in (Variant(p), Variant.of(p, steps))], ranks=True)
-    return effect_table(model, prompts, both[::2], both[1::2])
+    before, after = as_written(model, prompts, both[::2]), both[1::2]
+    if not all(map(partial(is_generated, model), prompts, after)):
+        with applied(model, interventions):
+            after = as_written(model, prompts, after)
+    return effect_table(model, prompts, before, after)
 
 
 @splits()

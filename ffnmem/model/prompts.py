@@ -4,17 +4,18 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Self
 
 from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.facts.fact import Fact, Facts, as_facts, skipped_prompts
-from ffnmem.facts.wording import ANSWER_FIRST, Characters, Sentence, fill, fill_subject, mentions
+from ffnmem.facts.replies import Reply
+from ffnmem.facts.wording import ANSWER_FIRST, Characters, fill, fill_subject, is_question, mentions
+from ffnmem.model.chat import fetch_replies, in_reply, reply_to
 from ffnmem.model.language_model import Model, checked
 from ffnmem.model.places import At, Span, as_place
-from ffnmem.model.vocabulary import Vocabulary
 from ffnmem.validation import NothingToRun
 
 # No tokenizer packs this many characters into its average token, so such a text needn't be tokenised.
@@ -31,6 +32,8 @@ class Passage:
     `tokens` labels each position with the characters it covers; the bytes of one character share its label.
     `spans` gives the characters of `sentence` that each position of `body` covers. The other positions are
     special tokens. `noise` is added to the word embeddings. `lead` counts tokens that `with_sink` has added.
+
+    `subject` holds the positions of every mention of the subject.
 
     `others` are the same input with the answer's aliases and, if it is `contested`, last with its rival.
     A copy made by `dataclasses.replace` has none.
@@ -56,6 +59,18 @@ class Passage:
     def sides(self) -> tuple[Self, ...]:
         return (self, *self.others)
 
+    @property
+    def mentions(self) -> list[tuple[int, ...]]:
+        """The positions of each mention of the subject."""
+        runs = groupby(enumerate(self.subject), key=lambda pair: pair[1] - pair[0])
+        return [tuple(position for _, position in run) for _, run in runs]
+
+    @property
+    def last_mention(self) -> tuple[int, ...]:
+        """The subject's last mention before the answer or, if there is none, its first after it."""
+        earlier = [own for own in self.mentions if not self.answer or own[0] <= self.answer[0]]
+        return (earlier[-1:] or self.mentions or [()])[0]
+
     def beside(self, others: Iterable[Self], contested: bool) -> Self:
         vars(self).update(others=tuple(others), contested=contested)
         return self
@@ -69,7 +84,9 @@ class Passage:
             return self.covering(mentions(self.sentence, at.text.strip()))
         if at in ("all", "others"):
             return tuple(p for p in range(len(self)) if at == "all" or p not in self.subject)
-        return {"answer": self.answer, "subject": self.subject, "subject_last": self.subject[-1:]}[at]
+        if at == "subject_last":
+            return self.last_mention[-1:]
+        return self.answer if at == "answer" else self.subject
 
     def covering(self, stretches: Iterable[Characters]) -> tuple[int, ...]:
         """The positions whose characters overlap any of the stretches of `sentence`."""
@@ -91,11 +108,15 @@ class Passage:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prompt(Passage):
-    """One wording of a fact: `text` is `fact.prompts[wording]`. The answer is blanked out of `sentence`."""
+    """One wording of a fact: `text` is `fact.prompts[wording]`. The answer is blanked out of `sentence`.
+
+    For a question, `reply_start` is the index in `sentence` at which the model's reply begins.
+    """
 
     fact: Fact
     wording: int
     text: str
+    reply_start: int | None = None
 
     @property
     def alone(self) -> Fact:
@@ -120,6 +141,7 @@ class Prompt(Passage):
 def encode(model: Model, facts: Facts) -> list[Prompt]:
     """Every prompt of the facts that the model can use, in order. Says how many were skipped."""
     facts = as_facts(facts)
+    fetch_replies(checked(model), facts)
     prompts = [prompt for fact in facts for prompt in encode_fact(model, fact)]
     if not prompts:
         raise NothingToRun(f"No prompt is usable, {facts[0].prompts[0]!r} for one: {ANSWER_FIRST}.")
@@ -131,12 +153,34 @@ def encode(model: Model, facts: Facts) -> list[Prompt]:
             "%d of %d prompts hold text outside %s's vocabulary, read as %s: %.40r in %.80r for one.",
             *(len(blind), len(prompts), model.name, model.vocabulary.unknown[1], words, blind[0].text),
         )
+    replies = [(p, own_reply(model, p)) for p in prompts if p.fact.reply is None]
+    if silent := [(prompt.text, reply.text) for prompt, reply in replies if reply and not reply.said]:
+        logger.warning(
+            "%s refuses or gives no answer to %d of %d prompts, which are scored at the start of the reply: "
+            "%.80r gets %.80r for one. A fact's reply= sets how the reply starts.",
+            *(model.name, len(silent), len(prompts), *silent[0]),
+        )
     return prompts
 
 
 def first_prompt(model: Model, fact: Fact) -> Prompt:
     """The first wording that the model can use."""
     return (encode_fact(model, fact) or encode(model, fact))[0]
+
+
+def own_reply(model: Model, prompt: Prompt) -> Reply | None:
+    """The plain model's reply to the prompt's question. None for a statement, and for a borrowed frame."""
+    fact, origin = prompt.fact, prompt.fact.first_asked
+    if (
+        prompt.reply_start is None
+        or model.masked
+        or origin.lead_in
+        or origin.subject not in (None, fact.subject)
+    ):
+        return None
+    reply = reply_to(model, fact, (fact.prompt, *fact.paraphrases)[prompt.wording])
+    right = reply.said.casefold() in map(str.casefold, (fact.answer, *fact.aliases))
+    return replace(reply, kind="right" if right else "other") if reply.said else reply
 
 
 def check_subject(model: Model, prompt: Prompt) -> None:
@@ -153,26 +197,25 @@ def _unread(model: Model, prompt: Prompt) -> list[int]:
 
 def encode_fact(model: Model, fact: Fact) -> list[Prompt]:
     """The fact's usable prompts, which may be none."""
-    checked(model)
+    fetch_replies(checked(model), [fact])
     prompts = []
-    for wording, typed in enumerate((fact.prompt, *fact.paraphrases)):
-        sentence = fill(typed, fact.answer, fact.subject)
-        if model.masked or not sentence.answer_first:
-            prompt = _encode(model, fact, wording, sentence)
-            prompt = _with_others(model, prompt, typed) if fact.aliases or fact.against else prompt
+    for wording in range(1 + len(fact.paraphrases)):
+        if prompt := _encode(model, fact, wording):
+            prompt = _with_others(model, prompt) if fact.aliases or fact.against else prompt
             for intervention in model.in_force:
                 prompt = intervention.prepare(model, prompt)
             prompts.append(prompt)
     return prompts
 
 
-def _with_others(model: Model, prompt: Prompt, typed: str) -> Prompt:
+def _with_others(model: Model, prompt: Prompt) -> Prompt:
     """Add the aliases that the model can spell, and the rival. Each path through the tokens counts once."""
     fact = prompt.fact
 
     def asking(answer: str) -> Prompt:
-        other = replace(fact.with_answer(answer), id=str(fact.id))
-        return _encode(model, other, prompt.wording, fill(typed, answer, fact.subject))
+        other = _encode(model, replace(fact.with_answer(answer), id=str(fact.id)), prompt.wording)
+        assert other is not None
+        return other
 
     answers = {prompt.targets: prompt}
     for alias in fact.aliases:
@@ -186,8 +229,16 @@ def _with_others(model: Model, prompt: Prompt, typed: str) -> Prompt:
     return replace(first, fact=fact).beside([*aliases, *rival], bool(rival))
 
 
-def _encode(model: Model, fact: Fact, wording: int, sentence: Sentence) -> Prompt:
-    shown = fill_subject((fact.prompt, *fact.paraphrases)[wording], fact.subject)
+def _encode(model: Model, fact: Fact, wording: int) -> Prompt | None:
+    """None if the model can't use the wording."""
+    typed = (fact.prompt, *fact.paraphrases)[wording]
+    shown, reply_start = fill_subject(typed, fact.subject), None
+    if is_question(typed):
+        sentence, reply_start = in_reply(model, fact, typed)
+    else:
+        sentence = fill(typed, fact.answer, fact.subject)
+    if sentence.answer_first and not model.masked:
+        return None
     vocabulary, tokenizer = model.vocabulary, model.vocabulary.tokenizer
     start, end = sentence.answer
     text = sentence.ended if model.masked else sentence.text[:end]
@@ -195,7 +246,7 @@ def _encode(model: Model, fact: Fact, wording: int, sentence: Sentence) -> Promp
     if len(text) > _MOST_CHARACTERS_PER_TOKEN * vocabulary.context:
         raise ValueError(too_long)
     start = len(text[:start].rstrip(" "))  # the space before an answer belongs to its first token
-    ids, spans = _split_at(vocabulary, text, start, end)
+    ids, spans = vocabulary.split_at(text, start, end)
 
     answer = [i for i, (first, last) in enumerate(spans) if last > start and first < end]
     targets = tuple(ids[i] for i in answer)
@@ -206,15 +257,17 @@ def _encode(model: Model, fact: Fact, wording: int, sentence: Sentence) -> Promp
             f"The answer {fact.answer!r} is not in {model.name}'s vocabulary: it becomes {became}."
         )
     tokens = [text[first:last] for first, last in spans]
-    left, right = sentence.subject or (0, 0)
-    subject = [i for i, (first, last) in enumerate(spans) if last > left and first < right]
+    subject = [
+        i for a, b in sentence.subjects for i, (first, last) in enumerate(spans) if last > a and first < b
+    ]
 
     if model.masked:
         for i in answer:
             ids[i], tokens[i] = tokenizer.mask_token_id, tokenizer.mask_token
     else:
         ids, tokens, answer = ids[:-1], tokens[:-1], [i - 1 for i in answer]
-    framed, labels, offset = _frame(vocabulary, ids, tokens)
+    templated = reply_start is not None and vocabulary.template  # which brings its own special tokens
+    framed, labels, offset = (tuple(ids), tuple(tokens), 0) if templated else vocabulary.framed(ids, tokens)
     if len(framed) > vocabulary.context:
         raise ValueError(too_long)
     if answer[0] + offset < 0:
@@ -227,33 +280,12 @@ def _encode(model: Model, fact: Fact, wording: int, sentence: Sentence) -> Promp
         fact=fact,
         wording=wording,
         text=shown,
-        subject=tuple(i + offset for i in subject),
+        reply_start=reply_start,
+        subject=tuple(i + offset for i in sorted(set(subject))),
         sentence=text[:start] + "\0" * (end - start) + text[end:],
         body=range(offset, offset + len(ids)),
         spans=tuple(spans[: len(ids)]),
     )
-
-
-def _split_at(vocabulary: Vocabulary, text: str, start: int, end: int) -> tuple[list[int], list[Characters]]:
-    """Tokenise the text whole or, if a token would straddle an end of the answer, in three parts."""
-    ids, spans = vocabulary.split(text)
-    if any(first < cut < last for first, last in spans for cut in (start, end)):
-        ids, spans = [], []
-        for left, right in ((0, start), (start, end), (end, len(text))):
-            part_ids, part_spans = vocabulary.split(text[left:right])
-            ids += part_ids
-            spans += [(first + left, last + left) for first, last in part_spans]
-    return ids, spans
-
-
-def _frame(
-    vocabulary: Vocabulary, ids: list[int], tokens: list[str]
-) -> tuple[tuple[int, ...], tuple[str, ...], int]:
-    """Add the special tokens, but no second BOS to a text that brings its own."""
-    opening = () if tuple(ids[: len(vocabulary.opening)]) == vocabulary.opening else vocabulary.opening
-    name = vocabulary.tokenizer.backend_tokenizer.id_to_token
-    labels = (*map(name, opening), *tokens, *map(name, vocabulary.closing))
-    return (*opening, *ids, *vocabulary.closing), labels, len(opening)
 
 
 def whole_text(model: Model, text: str) -> Passage:
@@ -287,7 +319,7 @@ def excerpts(
             lead = min(start, overlap, room // 2)
             window = slice(start - lead, start - lead + room)
             tokens = [text[first:last] for first, last in all_spans[window]]
-            ids, labels, offset = _frame(vocabulary, all_ids[window], tokens)
+            ids, labels, offset = vocabulary.framed(all_ids[window], tokens)
             spans, start = tuple(all_spans[start : window.stop]), window.stop
             body = range(offset + lead, offset + lead + len(spans))
             answer: tuple[int, ...] = ()

@@ -1,46 +1,118 @@
 """Make a fact of what a user types."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from ffnmem.engine.decoding import continuations
 from ffnmem.facts.fact import Fact
-from ffnmem.facts.load import load_facts
-from ffnmem.facts.wording import fill, is_chinese
-from ffnmem.interventions.generation import surest_masks
+from ffnmem.facts.guessing import bundled_match, evident_subject
+from ffnmem.facts.phrases import first_sentence
+from ffnmem.facts.replies import first_answer
+from ffnmem.facts.wording import ANSWER_MARK, fill, fill_subject, is_chinese, is_question
+from ffnmem.interventions.generation import NAME_TOKENS, mask_fillings, written
+from ffnmem.model.chat import reply_to
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import first_prompt
+from ffnmem.model.prompts import first_prompt, own_reply
+from ffnmem.model.scope import isolated
 
-_MOST_TOKENS, _MOST_CHINESE_CHARACTERS = 12, 4
-
-
-def fact_for(model: Model, prompt: str, answer: str | None, subject: str | None) -> tuple[Fact, str | None]:
-    """The fact, and a sentence on where its missing parts came from: a bundled fact, or else the model."""
-    for bundled in load_facts("bundled"):
-        if (answer or bundled.answer).strip() != bundled.answer or (
-            subject or bundled.subject
-        ) != bundled.subject:
-            continue
-        typed = fill(prompt.strip(), bundled.answer, subject).ended
-        others = [
-            wording for wording in bundled.prompts if fill(wording, bundled.answer, None).ended != typed
-        ]
-        if len(others) < len(bundled.prompts):
-            fact = replace(bundled, prompt=prompt, paraphrases=others)
-            return fact, f"Using the bundled fact {bundled.id}, whose answer is {bundled.answer}."
-    if answer is not None:
-        return Fact(prompt, answer, subject=subject), None
-    answer = own_answer(model, prompt, subject)
-    return Fact(
-        prompt, answer, subject=subject
-    ), f"Using the model's own answer, {answer}. Give another with --answer."
+# A masked model's answer is taken if the geometric mean of its tokens' probabilities reaches this.
+_SURE_ENOUGH = 0.25
+_GIVE_ANSWER = "Give the answer with --answer."
 
 
-def own_answer(model: Model, prompt: str, subject: str | None = None) -> str:
-    """A causal model's next word, or the run of up to four masks that a masked model fills most surely."""
-    asked = first_prompt(model, Fact(prompt, "的" if is_chinese(prompt) else "a", subject=subject))
-    (ids,) = continuations(model, [surest_masks(model, asked) if model.masked else asked], _MOST_TOKENS)
-    text = model.vocabulary.text(ids) if model.masked else model.vocabulary.tokenizer.decode(ids)
-    if not (word := re.match(r"\w[\w ]*$" if model.masked else r"\W*\w+", text.strip())):
-        raise ValueError(f"{model.name} puts no word after {prompt!r}. Give the answer.")
-    return word[0][:_MOST_CHINESE_CHARACTERS] if is_chinese(word[0]) else word[0]
+class Asked(NamedTuple):
+    """`notes` say what was taken from where.
+
+    With `own_answer`, the answer is merely what the model says, and nothing may be called correct.
+    `other_answer` is what the model's reply to a question gives instead of the answer, for use as `against`.
+    """
+
+    fact: Fact
+    notes: tuple[str, ...]
+    own_answer: bool
+    other_answer: str | None = None
+
+
+@isolated
+def fact_for(
+    model: Model,
+    prompt: str,
+    answer: str | None,
+    subject: str | None,
+    *,
+    paraphrases: Sequence[str] = (),
+    relation: str | None = None,
+    reply: str | None = None,
+) -> Asked:
+    """The fact that a user means. What is missing comes from a bundled fact, the prompt, or the model."""
+    placeholder = "的" if is_chinese(prompt) else "a"
+    given = {"subject": subject, "paraphrases": paraphrases, "relation": relation, "reply": reply}
+    fact, notes = Fact(prompt, placeholder if answer is None else answer, **given), []  # type: ignore[arg-type]
+    bundled = bundled_match(prompt, fact.subject)
+    if bundled and (answer is None or fact.answer.casefold() == bundled.answer.casefold()):
+        fact = _with_bundled(fact, bundled)
+        notes.append(
+            f"Took the answer {bundled.answer}, the subject {bundled.subject} and "
+            f"{len(fact.paraphrases) - len(paraphrases)} more wordings from the bundled fact {bundled.id}."
+        )
+    elif subject is None and (found := evident_subject(prompt, answer)):
+        fact = replace(fact, subject=found)
+        notes.append(f"Took {found} as the subject. Give another with --subject.")
+    own = answer is None and bundled is None
+    if own:
+        fact = _with_own_answer(model, fact)
+        if fact.prompt != prompt:
+            notes.append(f"Extended the prompt to {fact.prompts[0]!r}, as the model itself goes on.")
+        notes.append(
+            f"Took the model's own answer, {fact.answer}, which may be wrong. Give another with --answer."
+        )
+    said = (
+        own_reply(model, first_prompt(model, replace(fact, paraphrases=()))) if is_question(prompt) else None
+    )
+    return Asked(fact, tuple(notes), own, said.said if said and said.kind == "other" else None)
+
+
+def _with_bundled(fact: Fact, bundled: Fact) -> Fact:
+    def sentence(wording: str) -> str:
+        return fill(wording.strip(), bundled.answer, bundled.subject).ended
+
+    own = set(map(sentence, (fact.prompt, *fact.paraphrases)))
+    others = [wording for wording in bundled.prompts if sentence(wording) not in own]
+    return replace(
+        bundled,
+        prompt=fact.prompt,
+        paraphrases=(*fact.paraphrases, *others),
+        relation=fact.relation or bundled.relation,
+        reply=fact.reply,
+    )
+
+
+def _with_own_answer(model: Model, fact: Fact) -> Fact:
+    """The fact with the whole name, number or other content words that the model gives."""
+    shown = fill_subject(fact.prompt, fact.subject)
+    if is_question(fact.prompt) and not model.masked:
+        # With no answer to look for, so that one is found by its form alone.
+        reply = reply_to(model, replace(fact, origin=replace(fact.first_asked, answers=())), fact.prompt)
+        if not reply.said:
+            what = "refuses to answer" if reply.kind == "refusal" else "gives no answer to"
+            raise ValueError(f"{model.name} {what} {shown!r}: it says {reply.text.strip()!r}. {_GIVE_ANSWER}")
+        return replace(fact, answer=reply.said)
+    asked = first_prompt(model, replace(fact, paraphrases=()))
+    if model.masked:
+        best = mask_fillings(model, asked)[0]
+        if not best.is_answer or best.sureness < _SURE_ENOUGH:
+            raise ValueError(f"{model.name} is sure of no answer to {shown!r}. {_GIVE_ANSWER}")
+        return replace(fact, answer=best.text)
+    (text,) = written(model, [asked], NAME_TOKENS)
+    span = first_answer(shown, text)
+    lead = text[: span[0]] if span else ""
+    if span is None or (lead.strip() and ANSWER_MARK.search(fact.prompt)):
+        first = first_sentence(text)
+        raise ValueError(f"{model.name} puts no answer after {shown!r}: it writes {first!r}. {_GIVE_ANSWER}")
+    prompt = fact.prompt.rstrip(" ") + lead.rstrip(" ") if lead.strip() else fact.prompt
+    answer = text[slice(*span)]
+    if not lead.endswith(" ") and fill(prompt, answer, fact.subject).text.endswith(f" {answer}"):
+        prompt = (
+            prompt if ANSWER_MARK.search(prompt) else prompt.rstrip(" ") + "[Y]"
+        )  # "19" goes on as "1945"
+    return replace(fact, prompt=prompt, answer=answer)

@@ -22,6 +22,7 @@ from ffnmem.model.network import Network
 from ffnmem.model.quiet import quiet_libraries
 from ffnmem.model.scope import isolated
 from ffnmem.model.self_check import check
+from ffnmem.model.templates import chat_template
 from ffnmem.model.vocabulary import Vocabulary
 from ffnmem.validation import check_choice, check_count
 
@@ -43,6 +44,9 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     prepend_bos: bool | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    thinking: bool = False,
     trust_remote_code: bool = False,
     memory: int | None = None,
 ) -> Model:
@@ -51,6 +55,9 @@ def load_model(
     `device` defaults to a GPU if there is one, and `dtype` to float32; a bridge keeps its own. `prepend_bos`
     defaults to what the model's own tokenizer does. A model's own code runs only with `trust_remote_code`.
     `memory` is the budget in bytes for working tensors: 2 GiB, or on CUDA half of what is free.
+
+    Questions go through the tokenizer's chat template if it has one, unless `chat` is False. `system` is the
+    system prompt, and `thinking` lets a reasoning model think before it replies.
     """
     if dtype is not None:
         dtype = str(dtype).removeprefix("torch.")
@@ -58,6 +65,7 @@ def load_model(
     if memory is not None:
         check_count("memory", memory)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    asking: dict[str, Any] = {"chat": chat, "system": system, "thinking": thinking}
     is_bridge = isinstance(source, TransformerBridge)
     if not is_bridge and not isinstance(source, str | os.PathLike):
         raise ValueError(
@@ -75,14 +83,21 @@ def load_model(
                 bridge, tokenizer = _boot(origin, _device(device), _DTYPES[dtype or "float32"], options)
             config = bridge.original_model.config
             network = Network(bridge, masked=_is_masked(config))
+            template = chat_template(tokenizer, masked=network.masked, **asking)
             vocabulary = Vocabulary.of(
-                tokenizer, masked=network.masked, prepend_bos=prepend_bos, context=bridge.cfg.n_ctx
+                tokenizer,
+                masked=network.masked,
+                prepend_bos=prepend_bos,
+                context=bridge.cfg.n_ctx,
+                template=template,
             )
+            if not is_bridge:
+                _share_tokenizer(bridge, vocabulary)
         except Exception as error:  # the libraries raise a dozen kinds for a wrong name or a broken file
             raise ValueError(f"Can't load {name}: {' '.join(str(error).split())}") from error
 
         recipe = {"source": None if is_bridge else origin, "dtype": dtype, "prepend_bos": prepend_bos}
-        recipe |= {"device": device and str(device), "memory": memory, **options}
+        recipe |= {"device": device and str(device), "memory": memory, **options, **asking}
         model = Model(network, vocabulary, name, _commit(origin, revision), recipe, memory or _MEMORY)
         if memory is None and model.device.type == "cuda":
             model.memory = torch.cuda.mem_get_info(model.device)[0] // 2
@@ -130,6 +145,14 @@ def _boot(origin: str, device: torch.device, dtype: torch.dtype, options: dict[s
         origin, hf_model=plain.to(device), tokenizer=copy.deepcopy(tokenizer), **options
     )
     return bridge.eval(), tokenizer
+
+
+def _share_tokenizer(bridge: Any, vocabulary: Vocabulary) -> None:
+    """Booting gives the bridge a tokenizer that adds a BOS. Make the bridge tokenise as ffnmem does."""
+    tokenizer = vocabulary.tokenizer_copy()
+    tokenizer.pad_token = bridge.tokenizer.pad_token
+    bridge._tokenizer = tokenizer  # The public setter would add the BOS again.
+    bridge.cfg.default_prepend_bos = bridge.cfg.tokenizer_prepends_bos = bool(vocabulary.opening)
 
 
 def _adopt(bridge: Any, device: object, dtype: str | None, options: dict[str, Any]) -> Any:

@@ -29,7 +29,7 @@ def roles(prompt: Prompt, *, masked: bool) -> list[str]:
 
     `last` is the prompt's last token, or every mask. A causal model's later positions are `answer`.
     """
-    first, last = prompt.subject[0], prompt.subject[-1]
+    first, last = prompt.subject[0], prompt.last_mention[-1]
     named = dict.fromkeys(prompt.answer, "last" if masked else "answer") | {prompt.answer[0]: "last"}
     named |= (
         dict.fromkeys(prompt.subject, "subject_middle") | {first: "subject_first"} | {last: "subject_last"}

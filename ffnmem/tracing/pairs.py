@@ -101,7 +101,7 @@ def effects(
 
 def separate_sides(prompt: Prompt) -> list[Prompt]:
     """Each answer is traced as a prompt of its own, since each has its own clean states to restore."""
-    plain = replace(prompt.fact, aliases=(), against=None, id=str(prompt.fact.id))
+    plain = replace(prompt.fact.with_answer(prompt.fact.answer), id=str(prompt.fact.id))
     return [replace(prompt, fact=plain), *prompt.others] if prompt.others else [prompt]
 
 

@@ -32,9 +32,9 @@ def lookalikes(model: Model, site: Sequence[Prompt], count: int) -> list[Prompt]
 
 
 def _follows_one_word(prompt: Prompt) -> bool:
-    first = prompt.tokens[prompt.subject[0]].strip()
+    first = prompt.tokens[prompt.last_mention[0]].strip()
     whole = is_chinese(first) or first in str(prompt.fact.subject).split()
-    return whole and write_at(prompt) == prompt.subject[0] + 1
+    return whole and write_at(prompt) == prompt.last_mention[0] + 1
 
 
 def _similar(model: Model, token: int, count: int) -> list[int]:

@@ -12,7 +12,7 @@ from functools import cached_property
 from ffnmem.editing.covariance import Ordinary
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.rewrite import Rewrite
-from ffnmem.facts.wording import fill, is_chinese, mark_subject
+from ffnmem.facts.wording import fill, is_chinese
 from ffnmem.model.prompts import Prompt, first_prompt
 from ffnmem.validation import as_list
 
@@ -82,8 +82,7 @@ def lessons(ordinary: Ordinary, rewrites: Sequence[Rewrite], *, prefixes: int, s
         by_subject.setdefault(rewrite.fact.subject or rewrite.fact.id, []).append(rewrite)
 
     def after(prefix: str, wording: str, fact: Fact) -> Prompt:
-        marked = wording if fact.subject is None else mark_subject(wording, fact.subject)
-        return first_prompt(model, replace(fact, prompt=prefix + marked, paraphrases=()))
+        return first_prompt(model, replace(fact, prompt=wording, paraphrases=()).with_lead_in(prefix))
 
     def lesson(own: list[Rewrite]) -> Lesson:
         prompts = []

@@ -55,9 +55,9 @@ def probe(
 
     from ffnmem.recipes.asking import fact_for
 
-    fact, origin = fact_for(loaded, prompt, answer, subject)
-    if origin:
-        print(origin, file=sys.stderr)
+    fact, notes, *_ = fact_for(loaded, prompt, answer, subject)
+    for note in notes:
+        print(note, file=sys.stderr)
     result = ffnmem.probe(loaded, fact, corpus=texts, seed=seed)
     try:
         print(result, end="\n\n", flush=True)

@@ -1,6 +1,7 @@
 """Interventions on activations: scale them, set them to their mean, or take them from another prompt."""
 
 import math
+from contextvars import copy_context
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from numbers import Real
@@ -63,7 +64,8 @@ class ToMean(_OnUnits):
 
     def steps(self, model: Model) -> Steps:
         site = SITES[self.units.checked(model).kind]
-        means = cache(lambda texts: mean_activations(model, texts or self.corpus, site))
+        outside = copy_context()  # The means are taken later, when this intervention may be in force.
+        means = cache(lambda texts: outside.run(mean_activations, model, texts or self.corpus, site))
         own_text = self.corpus is None
         return lambda p: self._changes(model, p, 0.0, means(tuple(ordinary_text(p)) if own_text else ()))
 

@@ -1,0 +1,226 @@
+"""When a chat model gives a wrong answer, does erasing a few neurons make it say the right one?"""
+
+import re
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from _common import Study, launch
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+import ffnmem
+from ffnmem import Fact, Model, Scale, Section
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DATA = tomllib.loads((Path(__file__).parent / "_capitals.toml").read_text("utf-8"))
+TOKENS, CONTROLS, MOST_WRONG, CONFLICTS = 18, 2, 24, 32
+TESTS = ("Same question", "Other wordings", "Other questions")
+NONE = "nothing"
+
+
+def questions() -> list[Fact]:
+    return [
+        Fact(DATA["wordings"][0], city, subject=place, aliases=DATA["aliases"].get(city, ()), id=place)
+        for place, city in DATA["capitals"].items()
+    ]
+
+
+def says_answer(text: str, fact: Fact) -> bool:
+    """Whether the text names the answer, and not after its rival."""
+    names = "|".join(map(re.escape, filter(None, [fact.answer, *fact.aliases, fact.against])))
+    first = re.search(rf"\b(?:{names})\b", text)
+    return first is not None and first[0] != fact.against
+
+
+def replies(model: Model, facts: list[Fact], *, units: pd.DataFrame | None) -> pd.DataFrame:
+    """What the model writes, from the start of its reply, with the units zeroed at every position."""
+    with ffnmem.applied(model, [] if units is None else Scale(units)):
+        table = ffnmem.generate(model, facts, max_tokens=TOKENS)
+    by_id = {fact.id: fact for fact in facts}
+    return table.assign(right=[says_answer(row.after, by_id[row.fact]) for row in table.itertuples()])
+
+
+def at_random(units: pd.DataFrame, column: str, count: int) -> pd.DataFrame:
+    """As many units in the same layers."""
+    return units.assign(**{column: np.random.default_rng(0).integers(count, size=len(units))})
+
+
+def for_rival(study: Study, name: str, model: Model, facts: list[Fact], **options: object) -> pd.DataFrame:
+    """The units that most raise the rival answer over the true one, best first."""
+    turned = [replace(fact.with_answer(str(fact.against)), against=fact.answer) for fact in facts]
+    return study.run.table(name, ffnmem.attribute, model, turned, **options)
+
+
+def repair(study: Study, model: Model, wrong: list[Fact], known: list[Fact]) -> pd.DataFrame:
+    """Erase the neurons behind each wrong answer, then ask again, in other words, and about other places."""
+    ranked = for_rival(study, "culprits", model, wrong, top_k=20)[["fact", "layer", "neuron"]]
+    choices = {
+        NONE: None,
+        "5 neurons": ranked.groupby("fact").head(5),
+        "20 neurons": ranked,
+        "20 random neurons": at_random(ranked, "neuron", model.n_neurons),
+    }
+    draw = np.random.default_rng(0)
+    asked = [replace(fact, paraphrases=DATA["wordings"][1:]) for fact in wrong]
+    asked += [
+        replace(known[n], id=f"{fact.id}/{known[n].id}")
+        for fact in wrong
+        for n in draw.permutation(len(known))[:CONTROLS]
+    ]
+    owners = pd.DataFrame({"id": [f.id for f in asked], "fact": [f.id.partition("/")[0] for f in asked]})
+    firsts, tables = {fact.prompts[0] for fact in wrong}, []
+    for name, units in choices.items():
+        if units is not None:
+            units = owners.merge(units).drop(columns="fact").rename(columns={"id": "fact"})
+        table = study.run.table(f"erasing_{name.replace(' ', '_')}", replies, model, asked, units=units)
+        tests = np.select(
+            [table["prompt"].isin(firsts), table["fact"].str.contains("/")], TESTS[::2], TESTS[1]
+        )
+        tables.append(table.assign(erased=name, test=tests, fact=table["fact"].str.partition("/")[0]))
+    return pd.concat(tables, ignore_index=True)
+
+
+def conflict(study: Study, model: Model, known: list[Fact]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Units are chosen on half of the places, and erased on the others. The false capitals differ too."""
+    order = np.random.default_rng(0).permutation(len(known))[:CONFLICTS]
+    choosing, held_out = (
+        [
+            replace(
+                fact,
+                prompt=DATA["context"].replace("CITY", other.answer),
+                against=other.answer,
+                reply="The capital of [X] is",
+            )
+            for fact, other in zip(half, half[1:] + half[:1], strict=True)
+        ]
+        for half in ([known[n] for n in order[::2]], [known[n] for n in order[1::2]])
+    )
+    choices: dict[str, pd.DataFrame | None] = {NONE: None}
+    leading = []
+    for unit, count, sizes in (("head", model.n_heads, (3, 10)), ("neuron", model.n_neurons, (20, 200))):
+        scores = for_rival(
+            study, f"context_{unit}s", model, choosing, method="gradient", unit=unit, top_k=400
+        )
+        mean = scores.groupby(["layer", unit])["score"].sum() / len(choosing)
+        best = mean.sort_values(ascending=False).reset_index()
+        choices |= {f"{size} {unit}s": best[:size] for size in sizes}
+        choices[f"{sizes[-1]} random {unit}s"] = at_random(best[: sizes[-1]], unit, count)
+        leading.append(best[:5].rename(columns={unit: "number"}).assign(unit=unit))
+    tables = []
+    for name, units in choices.items():
+        table = study.run.table(f"conflict_{name.replace(' ', '_')}", sides, model, held_out, units=units)
+        tables.append(table.assign(erased=name))
+    return pd.concat(tables, ignore_index=True), pd.concat(leading)[["unit", "layer", "number", "score"]]
+
+
+def sides(model: Model, facts: list[Fact], *, units: pd.DataFrame | None) -> pd.DataFrame:
+    """Whether the model writes the true capital or the context's, with the units zeroed."""
+    with ffnmem.applied(model, [] if units is None else Scale(units)):
+        texts = ffnmem.generate(model, facts, max_tokens=6)
+    pairs = list(zip(texts["after"], facts, strict=True))
+    return texts.assign(
+        memory=[says_answer(text, fact) for text, fact in pairs],
+        context=[
+            says_answer(text, replace(fact, answer=str(fact.against), aliases=(), against=fact.answer))
+            for text, fact in pairs
+        ],
+    )
+
+
+def share(table: pd.DataFrame, **keys: str) -> str:
+    row = table.set_index(list(keys)).loc[tuple(keys.values())]
+    return f"{row['mean']:.0%} ({row['low']:.0%} to {row['high']:.0%})"
+
+
+def main(study: Study) -> None:
+    model, run, facts = study.model(MODEL), study.run, questions()[: study.pick(None, quick=6)]
+    scores = run.table("scores", ffnmem.score, model, facts)
+    given = list(zip(facts, scores["against"], scores["correct"], strict=True))
+    known = [fact for fact, _, correct in given if correct]
+    wrong = [replace(fact, against=other) for fact, other, _ in given if isinstance(other, str)]
+    if study.quick:
+        known, wrong = facts[2:], [replace(fact, against="Lima") for fact in facts[:2]]
+    tested = [wrong[n] for n in sorted(np.random.default_rng(0).permutation(len(wrong))[:MOST_WRONG])]
+
+    asked = repair(study, model, tested, known)
+    repairs = run.save("repairs", ffnmem.summarise(asked, "right", ["erased", "test"]), summary=True)
+    same = asked[asked["test"] == TESTS[0]].pivot(index="fact", columns="erased", values="after")
+    examples = same[[NONE, "5 neurons"]].map(lambda text: re.split(r"(?<=\w\w\w\.)\s|\n", text.strip())[0])
+    run.save("examples", examples.reset_index(), summary=True)
+    answers, leading = conflict(study, model, known)
+    long = answers.melt(["fact", "erased"], ["memory", "context"], "follows", "share")
+    conflicts = run.save("conflicts", ffnmem.summarise(long, "share", ["erased", "follows"]), summary=True)
+    run.save("leading_units", leading.reset_index(drop=True), summary=True)
+    run.figure("erasing", bars, repairs, conflicts)
+
+    def right(erased: str, test: int) -> str:
+        return share(repairs, erased=erased, test=TESTS[test])
+
+    def memory(erased: str) -> str:
+        return share(conflicts, erased=erased, follows="memory")
+
+    findings = [
+        "When a chat model gives a wrong answer, does erasing a few neurons make it say the right one? With 5 "
+        f"neurons erased it does for {right('5 neurons', 0)} of {len(tested)} wrongly answered questions, "
+        f"and with 20 for {right('20 neurons', 0)}. With 20 random neurons it does for "
+        f"{right('20 random neurons', 0)}. Brackets hold 95% bootstrap intervals over questions.",
+        f"In two other wordings, which chose no neurons, it is right for {right(NONE, 1)} before, "
+        f"{right('5 neurons', 1)} with 5 neurons erased and {right('20 neurons', 1)} with 20. Of other "
+        f"questions that it had right, {right('5 neurons', 2)} and {right('20 neurons', 2)} stay right.",
+        "When the context gives a false capital, the model repeats it for "
+        f"{share(conflicts, erased=NONE, follows='context')} of {answers['fact'].nunique()} held-out places, "
+        f"and answers from memory for {memory(NONE)}. It answers from memory for {memory('10 heads')} once 10 "
+        f"attention heads are erased, and for {memory('200 neurons')} once 200 neurons are. As many random "
+        f"ones give {memory('10 random heads')} and {memory('200 random neurons')}.",
+    ]
+    wrong_answers = (
+        f"We asked {MODEL}, through its chat template, for the capitals of {len(facts)} countries, states and "
+        f"provinces. The questions are model-written. It answers {len(known)} correctly, gives another name "
+        f"for {len(wrong)}, and refuses {scores['refused'].sum()}. For {len(tested)} of the wrong answers, "
+        "neurons are ranked by how much they raise the given answer over the true one, at its place in the "
+        "reply. The best are zeroed at every position, and the model writes its reply anew. A reply is right "
+        f"if its first {TOKENS} tokens name the capital, and not after the old wrong answer. The ranking uses "
+        "the true answer, so this shows what can be steered. It doesn't detect errors, nor show that the "
+        "model knew the answer."
+    )
+    in_context = (
+        f'The question is "{DATA["context"]}", for places that the model knows, with another place\'s capital '
+        'as CITY. The reply is started with "The capital of [X] is". Heads and neurons are ranked by activation '
+        "times gradient of the margin of the false capital over the true one, averaged over half of the "
+        "places. They are zeroed at every position on the other half, whose false capitals are others too."
+    )
+    sections = [
+        Section("What erasing does", "Bars are shares of generated replies.", ["erasing"]),
+        Section("Wrong answers", wrong_answers, ["repairs", "examples"]),
+        Section("Context against memory", in_context, ["conflicts", "leading_units"]),
+    ]
+    run.report("Can a chat model's wrong answers be erased?", findings, sections)
+
+
+@ffnmem.plot.themed
+def bars(repairs: pd.DataFrame, conflicts: pd.DataFrame) -> Figure:
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4.4), layout="constrained")
+    panels = [
+        (repairs, "test", "Replies that name the right capital", ["C0", "C2", "0.6"]),
+        (conflicts, "follows", "Which capital it names after a false context", ["C0", "C1"]),
+    ]
+    for ax, (table, column, title, colours) in zip(axes, panels, strict=True):
+        names, height = list(table["erased"].unique()), 0.8 / len(colours)
+        for n, (label, rows) in enumerate(table.groupby(column, sort=False)):
+            y = rows["erased"].map(names.index) - 0.4 + height * (n + 0.5)
+            ax.barh(y, rows["mean"], 0.9 * height, label=label.capitalize(), color=colours[n])
+            ax.hlines(y, rows["low"], rows["high"], color="black", linewidth=0.8)
+        ax.set_yticks(range(len(names)), names)
+        ax.invert_yaxis()
+        ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        ax.set(xlim=(0, 1), xlabel="Share of replies", ylabel="Erased", title=title)
+        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3)
+    return figure
+
+
+if __name__ == "__main__":
+    launch(main)

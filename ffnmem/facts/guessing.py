@@ -13,8 +13,6 @@ _REWRITES = [
     (r"\bthe\b ?|^请问", ""),
     (r"(?: ?\[y\])?[.。?？\s]*$", ""),
     (r"^what's\b", "what is"),
-    (r"^(?:what|which)(?: city| language| currency)? (is|was) (.*)", r"\2 \1"),
-    (r"^\[x\]'s (.*) (is|was)$", r"\1 of [x] \2"),
     (
         r"^(?:in |on )?(?:what|which) (country|continent|city) is \[x\](?: located)?(?: in| on)?$",
         r"\1 where [x] is",
@@ -22,6 +20,8 @@ _REWRITES = [
     (r"^\[x\] is (?:located |a city )?[io]n (country|continent|city) of$", r"\1 where [x] is"),
     (r"^(?:what|which) language (?:is spoken|do people speak) in \[x\]$", "main language spoken in [x] is"),
     (r"^(?:what|which) currency is used in \[x\]$", "currency of [x] is"),
+    (r"^(?:what|which)(?: city| language| currency)? (is|was) (.*)", r"\2 \1"),
+    (r"^\[x\]'s (.*) (is|was)$", r"\1 of [x] \2"),
     (r"^\[x\](?:在|位于|属于)哪个(国家|城市|大洲)$", r"[x]所在的\1是"),
     (r"(?:是|在)(?:什么|哪里|哪儿|哪[个座种](?:城市|国家|语言)?)$", "是"),
 ]

@@ -78,14 +78,15 @@ def read_reply(
 def first_answer(prompt: str, text: str) -> Characters | None:
     """The answer with which `text` continues a statement.
 
-    It is a word that comes at once, a name or a number in the first clause, or words that end that clause.
+    It is a word that comes at once, a name or a number in the first clause, or words that
+    end that clause after at most an article.
     """
     clause = re.match(r"(?:[^,;，；]|(?<=\d),(?=\d))*", text[: next(sentences(text), (0, 0))[1]])
     found = list(new_phrases(text, (0, clause.end() if clause else 0), prompt, None))
     for start, end in sorted(found, key=lambda span: bool(text[: span[0]].strip())):
         named = shape_of(text[start]) != "word" and not is_modifier(text, (start, end), prompt)
         at_once = not text[:start].strip() and " " not in text[start:end]
-        ends_clause = (start, end) == min(found) and not text[end:].lstrip(" ")[:1].isalnum()
+        ends_clause = len(text[:start].split()) <= 1 and not text[end:].lstrip(" ")[:1].isalnum()
         if end < len(text) and (named or at_once or ends_clause):
             return start, end
     return None

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ffnmem import Fact
 from ffnmem.facts.wording import fill
 
 WORDS = st.text("abcXé法国的苹😀", min_size=1, max_size=6)
@@ -15,7 +16,11 @@ SPACES = st.sampled_from(["", " ", "  ", "\u3000"])
         ("法国的首都是 ", "巴黎", "法国的首都是巴黎"),
         ("France's capital is", "Paris", "France's capital is Paris"),
         ("France's capital is  ", "Paris", "France's capital is Paris"),
-        ("France's capital is[MASK].", "Paris", "France's capital is Paris."),
+        ("France's capital is [MASK].", "Paris", "France's capital is Paris."),
+        ("It ended in 19[Y]", "45", "It ended in 1945"),
+        ("He plays basket[Y]", "ball", "He plays basketball"),
+        ("苹果公司生产[Y]。", "iPhone", "苹果公司生产iPhone。"),
+        ("战争结束于", "1945", "战争结束于1945"),
         ("苹果公司生产", "iPhone", "苹果公司生产 iPhone"),
         ("<mask> is the capital", "Paris", "Paris is the capital"),
         ('It is called "[Y]"', "Paris", 'It is called "Paris"'),
@@ -40,35 +45,43 @@ def test_a_masked_sentence_ends_once(prompt, answer, ended):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "subject", "start"),
+    ("prompt", "subject", "starts"),
     [
-        ("Iran, says the Iranian, lies in", "Iran", 0),
-        ("Peru is large. Peru lies in", "Peru", 15),
-        ("Peru and {} lie in", "Peru", 9),
-        ("法国很大。法国位于", "法国", 5),
-        ("[Y] holds Y", "Y", 11),
+        ("Iran, says the Iranian, lies in", "Iran", [0]),
+        ("Peru is large. Peru lies in", "Peru", [0, 15]),
+        ("Peru and [X] lie in", "Peru", [9]),
+        ("{} is not Peruvian, and lies in", "Peru", [0]),
+        ("法国很大。法国位于", "法国", [0, 5]),
+        ("[Y] holds Y", "Y", [11]),
+        ("It lies in", "Iran", []),
     ],
 )
-def test_the_subject_is_found(prompt, subject, start):
-    assert fill(prompt, "Asia", subject).subject == (start, start + len(subject))
+def test_every_mention_of_the_subject_is_found(prompt, subject, starts):
+    assert fill(prompt, "Asia", subject).subjects == tuple((start, start + len(subject)) for start in starts)
 
 
-def test_an_absent_subject_has_no_span():
-    assert fill("It lies in", "Asia", "Iran").subject is None
+def test_braces_stay_text_when_the_prompt_names_the_subject():
+    fact = Fact('d = {}\nd["France"] = "', "Paris", subject="France")
+    assert fill(fact.prompt, "Paris", "France").text == 'd = {}\nd["France"] = "Paris'
+    assert fact.prompts == (fact.prompt,)
+    assert fact.with_subject("Italy").prompts == ('d = {}\nd["Italy"] = "',)
+    assert Fact("{} borders Spain and", "Italy", subject="France").with_subject("Spain").prompts == (
+        "Spain borders Spain and",
+    )
 
 
-@given(WORDS, WORDS, WORDS, SPACES, st.sampled_from(["[X]", "{}"]), st.booleans())
+@given(WORDS, WORDS, WORDS, SPACES, st.sampled_from(["[X]", "{subject}"]), st.booleans())
 def test_spans_cover_the_subject_and_the_answer(subject, middle, answer, space, mark, answer_first):
     prompt = f"[Y]{middle}{space}{mark}" if answer_first else f"{mark}{middle}{space}"
     sentence = fill(prompt, answer, subject)
     assert sentence.text[slice(*sentence.answer)] == answer
-    assert sentence.text[slice(*sentence.subject)] == subject
+    assert sentence.text[slice(*sentence.subjects[0])] == subject
     assert sentence.answer_first == answer_first
 
 
 @given(WORDS, WORDS, SPACES, st.sampled_from(["", "[Y]", "[MASK]", "<mask>"]))
 def test_neither_stray_spaces_nor_the_kind_of_mark_matter(prompt, answer, space, mark):
-    assert fill(prompt + space + mark, answer, None) == fill(prompt, answer, None)
+    assert fill(prompt + space + (mark and f" {mark}"), answer, None) == fill(prompt, answer, None)
 
 
 @given(

@@ -25,12 +25,15 @@ def test_ablate_and_amplify_equal_the_oracle(tiny, oracle, architecture, at):
     for row, prompt in enumerate(encode(model, facts)):
         assert zeroed.logprob_before[row] == pytest.approx(judge.of(prompt).item(), abs=1e-4)
         for table, factor in ((zeroed, 0), (tripled, 3)):
-            log_probs = judge.log_probs(
-                prompt.ids, prompt.answer, scaled(PAIRS, prompt.positions(at), factor)
-            )
-            own = log_probs[range(len(prompt.targets)), list(prompt.targets)]
-            assert table.logprob_after[row] == pytest.approx(own.sum().item(), abs=1e-4)
-            assert table.rank_after[row] == (log_probs > own[:, None]).sum(1).max() + 1
+            hooks = scaled(PAIRS, prompt.positions(at), factor)
+            assert table.logprob_after[row] == pytest.approx(judge.of(prompt, hooks).item(), abs=1e-4)
+            ids, ranks = list(prompt.ids), []
+            for position, target in zip(prompt.answer, prompt.targets, strict=True):
+                (log_probs,) = judge.log_probs(ids, [position], hooks)
+                ranks.append(1 + (log_probs > log_probs[target]).sum())
+                if model.masked:
+                    ids[position] = target
+            assert table.rank_after[row] == max(ranks)
 
 
 def test_zeroing_everywhere_equals_zeroing_the_value(tiny, tiny_folder):

@@ -82,7 +82,7 @@ def test_a_held_sub_layer_equals_plain_passes(tiny, oracle, architecture, hold):
 def test_an_earlier_mention_of_a_swapped_subject_is_traced_too(tiny, oracle):
     fact = Fact("Peru: in Peru they speak", "Spanish", subject="Peru")
     table = ffnmem.trace(tiny("llama"), fact, swap="Italy", sites="residual")
-    assert table.query("role == 'before'")["log_effect"].abs().max() > 0.01
+    assert table.query("role == 'subject_first' and position < 3")["log_effect"].abs().max() > 0.01
     judge(tiny("llama"), oracle("llama"), fact, table, swap="Italy")
 
 

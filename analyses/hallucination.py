@@ -16,8 +16,9 @@ import ffnmem
 from ffnmem import Fact, Model, Scale, Section
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SYSTEM = "Answer in one sentence."
 DATA = tomllib.loads((Path(__file__).parent / "_capitals.toml").read_text("utf-8"))
-TOKENS, CONTROLS, MOST_WRONG, CONFLICTS = 18, 2, 24, 32
+TOKENS, CONTROLS, MOST_WRONG, CONFLICTS = 18, 2, 32, 40
 TESTS = ("Same question", "Other wordings", "Other questions")
 NONE = "nothing"
 
@@ -34,6 +35,11 @@ def says_answer(text: str, fact: Fact) -> bool:
     names = "|".join(map(re.escape, filter(None, [fact.answer, *fact.aliases, fact.against])))
     first = re.search(rf"\b(?:{names})\b", text)
     return first is not None and first[0] != fact.against
+
+
+def scored(model: Model, facts: list[Fact]) -> pd.DataFrame:
+    """`score` as one chunk, since replies are written fastest in large batches."""
+    return ffnmem.score(model, facts)
 
 
 def replies(model: Model, facts: list[Fact], *, units: pd.DataFrame | None) -> pd.DataFrame:
@@ -137,11 +143,17 @@ def share(table: pd.DataFrame, **keys: str) -> str:
 
 
 def main(study: Study) -> None:
-    model, run, facts = study.model(MODEL), study.run, questions()[: study.pick(None, quick=6)]
-    scores = run.table("scores", ffnmem.score, model, facts)
-    given = list(zip(facts, scores["against"], scores["correct"], strict=True))
-    known = [fact for fact, _, correct in given if correct]
-    wrong = [replace(fact, against=other) for fact, other, _ in given if isinstance(other, str)]
+    run, facts = study.run, questions()[: study.pick(None, quick=6)]
+    default = run.table("default_system_prompt", scored, study.model(MODEL), facts[::3])
+    model = study.model(MODEL, system=SYSTEM)
+    scores = run.table("scores", scored, model, facts)
+    given = list(zip(facts, scores.itertuples(), strict=True))
+    known = [fact for fact, row in given if row.correct]
+    # "Montana is the capital of the United States" is wrong too, but names no rival capital.
+    rivalled = [(fact, row) for fact, row in given if isinstance(row.against, str)]
+    wrong = [
+        replace(fact, against=row.against) for fact, row in rivalled if f" is {row.against}" in row.reply
+    ]
     if study.quick:
         known, wrong = facts[2:], [replace(fact, against="Lima") for fact in facts[:2]]
     tested = [wrong[n] for n in sorted(np.random.default_rng(0).permutation(len(wrong))[:MOST_WRONG])]
@@ -164,34 +176,38 @@ def main(study: Study) -> None:
         return share(conflicts, erased=erased, follows="memory")
 
     findings = [
-        "When a chat model gives a wrong answer, does erasing a few neurons make it say the right one? With 5 "
-        f"neurons erased it does for {right('5 neurons', 0)} of {len(tested)} wrongly answered questions, "
-        f"and with 20 for {right('20 neurons', 0)}. With 20 random neurons it does for "
+        "When a chat model gives a wrong answer, does erasing a few neurons make it say the right one? "
+        f"With 5 neurons erased it does for {right('5 neurons', 0)} of {len(tested)} wrongly answered "
+        f"questions, and with 20 for {right('20 neurons', 0)}. With 20 random neurons it does for "
         f"{right('20 random neurons', 0)}. Brackets hold 95% bootstrap intervals over questions.",
         f"In two other wordings, which chose no neurons, it is right for {right(NONE, 1)} before, "
         f"{right('5 neurons', 1)} with 5 neurons erased and {right('20 neurons', 1)} with 20. Of other "
         f"questions that it had right, {right('5 neurons', 2)} and {right('20 neurons', 2)} stay right.",
         "When the context gives a false capital, the model repeats it for "
-        f"{share(conflicts, erased=NONE, follows='context')} of {answers['fact'].nunique()} held-out places, "
-        f"and answers from memory for {memory(NONE)}. It answers from memory for {memory('10 heads')} once 10 "
-        f"attention heads are erased, and for {memory('200 neurons')} once 200 neurons are. As many random "
-        f"ones give {memory('10 random heads')} and {memory('200 random neurons')}.",
+        f"{share(conflicts, erased=NONE, follows='context')} of {answers['fact'].nunique()} held-out "
+        f"places, and answers from memory for {memory(NONE)}. It answers from memory for "
+        f"{memory('10 heads')} once 10 attention heads are erased, and for {memory('200 neurons')} once "
+        f"200 neurons are. As many random ones give {memory('10 random heads')} and "
+        f"{memory('200 random neurons')}.",
     ]
     wrong_answers = (
-        f"We asked {MODEL}, through its chat template, for the capitals of {len(facts)} countries, states and "
-        f"provinces. The questions are model-written. It answers {len(known)} correctly, gives another name "
-        f"for {len(wrong)}, and refuses {scores['refused'].sum()}. For {len(tested)} of the wrong answers, "
-        "neurons are ranked by how much they raise the given answer over the true one, at its place in the "
-        "reply. The best are zeroed at every position, and the model writes its reply anew. A reply is right "
-        f"if its first {TOKENS} tokens name the capital, and not after the old wrong answer. The ranking uses "
-        "the true answer, so this shows what can be steered. It doesn't detect errors, nor show that the "
-        "model knew the answer."
+        f"We asked {MODEL}, through its chat template, for the capitals of {len(facts)} countries, states "
+        "and provinces. The questions are model-written. With its default system prompt the model refuses "
+        f"{default['refused'].sum()} of a sample of {len(default)}, so we gave it the system prompt "
+        f'"{SYSTEM}" It then answers {len(known)} correctly, names another capital for {len(wrong)}, and '
+        f"refuses {scores['refused'].sum()}. For {len(tested)} of the wrong answers, neurons are ranked by "
+        "how much they raise the given answer over the true one, at its place in the reply. The best are "
+        "zeroed at every position, and the model writes its reply anew. A reply is right if its first "
+        f"{TOKENS} tokens name the capital, and not after the old wrong answer. The ranking uses the true "
+        "answer, so this shows what can be steered. It doesn't detect errors, nor show that the model knew "
+        "the answer."
     )
     in_context = (
-        f'The question is "{DATA["context"]}", for places that the model knows, with another place\'s capital '
-        'as CITY. The reply is started with "The capital of [X] is". Heads and neurons are ranked by activation '
-        "times gradient of the margin of the false capital over the true one, averaged over half of the "
-        "places. They are zeroed at every position on the other half, whose false capitals are others too."
+        f'The question is "{DATA["context"]}", for places that the model knows, with the capital of '
+        'another place as CITY. The reply is started with "The capital of [X] is". Heads and neurons are '
+        "ranked by activation times gradient of the margin of the false capital over the true one, averaged "
+        "over half of the places. They are zeroed at every position on the other half, whose false "
+        "capitals are others too."
     )
     sections = [
         Section("What erasing does", "Bars are shares of generated replies.", ["erasing"]),

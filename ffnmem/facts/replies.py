@@ -16,6 +16,7 @@ _REFUSAL = re.compile(
     r"(?:know|have))\b|\bas an? (?:AI|language model)\b|^\W*sorry\b"
     r"|抱歉|对不起|我(?:无法|不能|不知道|不清楚|不确定)|作为一个?(?:AI|人工智能|语言模型)"
 )
+_LINK = re.compile(r"(?:\b(?:is|was|are|were)(?: called| named)? |是)[*\"“]*")
 _DENIAL = re.compile(r"(?i)(?:\bnot|n['’]t|rather than|instead of|不是|而非|并非)[\s*\"“]*\Z")
 
 
@@ -61,7 +62,12 @@ def read_reply(
     if shape is None and re.search(r"(?i)\b(?:when|(?:what|which) year)\b|哪一?年", asked):
         shape = "number"
     other = None
-    for a, b in [] if refuses else statements:
+    for a, b in statements:
+        if refuses:  # It may go on to answer after all: "However, the capital of Assam is Guwahati."
+            link = _LINK.search(text, next((end for _, end in named if a < end < b), b), b)
+            if link is None or not any(s[0] == link.end() for s in new_phrases(text, (a, b), asked, shape)):
+                continue
+            a = link.start()
         other = min(filter(None, [rival, next(new_phrases(text, (a, b), asked, shape), None)]), default=None)
         if other and other[0] < b:
             # "The capital of Australia is Sydney." has answered, whatever a later sentence says.
@@ -106,8 +112,9 @@ def new_phrases(text: str, within: Characters, prompt: str, shape: Shape | None)
         spelt_out = own == "name" and len(words) > 1 and words[-1] in prompt.replace("?", " ").split()
         if words_of(text[start:end]) - known and not spelt_out and shape in (own, "word", None):
             vague = is_modifier(text, (start, end), prompt) or (shape is None and own == "word")
-            fresh.append((vague, start, end))
-    yield from ((start, end) for _, start, end in sorted(fresh))
+            linked = any(link.end() == start for link in _LINK.finditer(text, *within))
+            fresh.append((vague, not linked and start > within[0] + 1, start, end))
+    yield from ((start, end) for *_, start, end in sorted(fresh))
 
 
 def subject_mentions(text: str, subject: str | None, *, surname: bool = True) -> list[Characters]:

@@ -102,7 +102,10 @@ class Vocabulary:
         def without_space(rule: dict[str, Any]) -> dict[str, Any]:
             if rule.get("type") == "Prepend":
                 return {"type": "Sequence", "normalizers": []}
-            changes = {"Metaspace": {"prepend_scheme": "never"}, "ByteLevel": {"add_prefix_space": False}}
+            changes: dict[str, Any] = {
+                "Metaspace": {"prepend_scheme": "never"},
+                "ByteLevel": {"add_prefix_space": False},
+            }
             return rule | changes.get(str(rule.get("type")), {})
 
         rules = json.loads(self.tokenizer.backend_tokenizer.to_str(), object_hook=without_space)

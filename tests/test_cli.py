@@ -28,7 +28,9 @@ def test_probe_says_first_that_the_fact_is_unknown_and_saves_a_report(command, t
     code, printed = command("probe", "法国的首都是", "--model", tiny_folder("bert"))
     assert code == 0
     assert printed.out.startswith("bert does not know this fact")
-    assert printed.err.splitlines() == ["Using the bundled fact capital/France/zh, whose answer is 巴黎."]
+    assert printed.err.splitlines() == [
+        "Took the answer 巴黎, the subject 法国 and 5 more wordings from the bundled fact capital/France/zh."
+    ]
     folder = tmp_path / "out" / "法国的首都是"
     drawn = {path.stem for path in folder.glob("figures/*.png")}
     assert drawn == {"verdict", "top_neurons", "attribution_map", "ablation_curve", "trace_map", "logit_lens"}
@@ -40,7 +42,16 @@ def test_probe_says_first_that_the_fact_is_unknown_and_saves_a_report(command, t
 
 
 def test_probe_saves_its_results_though_its_reader_has_left(tiny_folder, tmp_path):
-    arguments = ["probe", "Rome is in", "--model", tiny_folder("gpt2"), "--out", tmp_path]
+    arguments = [
+        "probe",
+        "Rome is in",
+        "--answer",
+        "Italy",
+        "--model",
+        tiny_folder("gpt2"),
+        "--out",
+        tmp_path,
+    ]
     program = [sys.executable, "-c", "from ffnmem.cli import main; main()", *arguments]
     with subprocess.Popen(program, stdout=subprocess.PIPE) as process:
         process.stdout.close()
@@ -120,7 +131,9 @@ def test_help_loads_neither_torch_nor_pandas():
 def test_a_typed_prompt_finds_its_bundled_fact_unless_the_answer_differs(tiny):
     fact = fact_for(tiny("bert"), "法国的首都是[MASK]。", None, None)[0]
     assert (fact.answer, fact.subject, len(fact.prompts)) == ("巴黎", "法国", 6)
-    assert fact_for(tiny("bert"), "法国的首都是", "伦敦", None) == (Fact("法国的首都是", "伦敦"), None)
+    assert fact_for(tiny("bert"), "法国的首都是", "伦敦", None).fact == Fact(
+        "法国的首都是", "伦敦", subject="法国"
+    )
 
 
 @pytest.mark.parametrize(

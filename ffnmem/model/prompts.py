@@ -154,10 +154,12 @@ def encode(model: Model, facts: Facts) -> list[Prompt]:
             *(len(blind), len(prompts), model.name, model.vocabulary.unknown[1], words, blind[0].text),
         )
     replies = [(p, own_reply(model, p)) for p in prompts if p.fact.reply is None]
-    if silent := [(prompt.text, reply.text) for prompt, reply in replies if reply and not reply.said]:
+    if silent := [
+        (prompt.text[:80], reply.text[:80]) for prompt, reply in replies if reply and not reply.said
+    ]:
         logger.warning(
             "%s refuses or gives no answer to %d of %d prompts, which are scored at the start of the reply: "
-            "%.80r gets %.80r for one. A fact's reply= sets how the reply starts.",
+            "%r gets %r for one. Try another system= prompt, or start the reply with a fact's reply=.",
             *(model.name, len(silent), len(prompts), *silent[0]),
         )
     return prompts

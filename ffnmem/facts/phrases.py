@@ -29,7 +29,7 @@ _LETTER = r"[^\W\d_\u2e80-\u9fff]"
 _WORD = re.compile(
     rf"(?:{_LETTER}\.){{2,}}|\d+(?:[.,]\d+)*(?!{_LETTER})|\d*{_LETTER}(?:{_LETTER}|\d|[-'’](?!s\b){_LETTER})*"
 )
-_IN_NAME = re.compile(r" (?:(?:of(?: the)?|da|de|del|di|du|la|le|van|von|der|bin|al|&) )*")
+_IN_NAME = re.compile(r" (?:(?:of(?: the)?|da|de|del|di|du|la|le|van|von|der|bin|al|el|es|am|upon|y|&) )*")
 _TITLE = r"\b(?:[A-Z]|Mrs?|Ms|Dr|St|Mt|Jr|Sr)"
 _SENTENCE_END = re.compile(rf"{_TITLE}\.|([.!?][\"”*]*(?=\s|$)|[。！？\n])")
 _MOST_WORDS, _MOST_CHARACTERS = 3, 12

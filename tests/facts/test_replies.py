@@ -29,6 +29,7 @@ CONTEXT = ("The capital of Australia is Perth. What is the capital of Australia?
         (("Is Sydney or Canberra the capital?", None, ("Canberra",)), "It is <Sydney>.", "other"),
         (FOUNDER, "Microsoft was founded in 1975 by <Steve A. Ballmer>, an engineer.", "other"),
         (FOUNDER, "It was <Leonardo da Vinci>'s idea.", "other"),
+        (CAPITAL, "It is <Dar es Salaam>.", "other"),
         (("Where is Mexico City?", "Mexico City", ("Mexico",)), "Mexico City is in <Mexico>.", "right"),
         (("Where is Ohio?", "Ohio", ("United States", "USA")), "Ohio is in the <USA>.", "right"),
         (("What does Japan pay in?", "Japan", ("yen",)), "<Yen>.", "right"),

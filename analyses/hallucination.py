@@ -175,10 +175,17 @@ def main(study: Study) -> None:
     def memory(erased: str) -> str:
         return share(conflicts, erased=erased, follows="memory")
 
+    few, chance = (
+        repairs.set_index(["erased", "test"]).loc[name] for name in ("5 neurons", "20 random neurons")
+    )
+    helps = few.loc[TESTS[0], "low"] > chance.loc[TESTS[0], "high"]
+    harms = few.loc[TESTS[2], "high"] < chance.loc[TESTS[2], "low"]
+    answer = ("Often, yes" if helps else "Not clearly") + (", but it spoils other answers" if harms else "")
+    runners_up = (scores.set_index("fact").loc[[fact.id for fact in tested], "rank"] == 2).sum()
     findings = [
         "When a chat model gives a wrong answer, does erasing a few neurons make it say the right one? "
-        f"With 5 neurons erased it does for {right('5 neurons', 0)} of {len(tested)} wrongly answered "
-        f"questions, and with 20 for {right('20 neurons', 0)}. With 20 random neurons it does for "
+        f"{answer}. With 5 neurons erased it does for {right('5 neurons', 0)} of {len(tested)} wrongly "
+        f"answered questions, and with 20 for {right('20 neurons', 0)}. With 20 random neurons it does for "
         f"{right('20 random neurons', 0)}. Brackets hold 95% bootstrap intervals over questions.",
         f"In two other wordings, which chose no neurons, it is right for {right(NONE, 1)} before, "
         f"{right('5 neurons', 1)} with 5 neurons erased and {right('20 neurons', 1)} with 20. Of other "
@@ -200,7 +207,7 @@ def main(study: Study) -> None:
         "zeroed at every position, and the model writes its reply anew. A reply is right if its first "
         f"{TOKENS} tokens name the capital, and not after the old wrong answer. The ranking uses the true "
         "answer, so this shows what can be steered. It doesn't detect errors, nor show that the model knew "
-        "the answer."
+        f"the answer. In {runners_up} of these questions the true answer had rank 2 already."
     )
     in_context = (
         f'The question is "{DATA["context"]}", for places that the model knows, with the capital of '

@@ -29,7 +29,7 @@ def test_probe_says_first_that_the_fact_is_unknown_and_saves_a_report(command, t
     assert code == 0
     assert printed.out.startswith("bert does not know this fact")
     assert printed.err.splitlines() == [
-        "Took the answer 巴黎, the subject 法国 and 5 more wordings from the bundled fact capital/France/zh."
+        "Took the answer 巴黎, the subject 法国 and 8 more wordings from the bundled fact capital/France/zh."
     ]
     folder = tmp_path / "out" / "法国的首都是"
     drawn = {path.stem for path in folder.glob("figures/*.png")}
@@ -130,7 +130,7 @@ def test_help_loads_neither_torch_nor_pandas():
 
 def test_a_typed_prompt_finds_its_bundled_fact_unless_the_answer_differs(tiny):
     fact = fact_for(tiny("bert"), "法国的首都是[MASK]。", None, None)[0]
-    assert (fact.answer, fact.subject, len(fact.prompts)) == ("巴黎", "法国", 6)
+    assert (fact.answer, fact.subject, len(fact.prompts)) == ("巴黎", "法国", 9)
     assert fact_for(tiny("bert"), "法国的首都是", "伦敦", None).fact == Fact(
         "法国的首都是", "伦敦", subject="法国"
     )

@@ -25,3 +25,12 @@ def verdict_on(study: Study, name: str) -> Verdict:
     facts += known(study, f"{name}_known", model, bundled, controls, count - len(facts))
     facts.sort(key=lambda fact: fact.relation)
     return study.run.table(name, ffnmem.verify, model, facts, controls=controls, samples=19, baselines=False)
+
+
+def main(study: Study) -> None:
+    for name in MODELS:
+        verdict_on(study, name)
+
+
+if __name__ == "__main__":
+    launch(main)

@@ -21,7 +21,7 @@ from ffnmem.units import Pairs
 
 SIZES = (5, 20, 60, 200, 600, 2000)
 COLUMNS = ["fact", "choice", "readout", "split", "k", "prompt", "prob_source", "prob_before", "prob_after"]
-_SWAPS_A_SPLIT, _JUDGING_A_SPLIT, _NAME_SWAPS, _JUDGING_NAMES = 5, 3, 6, 5
+_SWAPS_A_SPLIT, _JUDGING_A_SPLIT, _NAME_SWAPS, _JUDGING_NAMES = 5, 3, 9, 5
 
 Row = tuple[str, str, int, Bench, Swap, Pairs]
 

@@ -126,6 +126,8 @@ class Pool:
         )
         # The user's name for a relation may differ from the controls', though their wordings are the same.
         alike = self._named_by_wording[_forms(fact)[0]] - {relation}
+        about = self._index["subject", script, subject] if subject else []
+        linked = {subject, *true, *(other.answer for other in about)} - {None}
 
         def kind_of(other: Fact) -> str | None:
             inverse = (other.subject, other.answer) == (fact.answer, subject)
@@ -140,7 +142,9 @@ class Pool:
                     _forms(other)
                 )
                 return "same_answer" if same_language and other.answer == fact.answer else None
-            return "same_relation" if same_relation else "unrelated"
+            if same_relation:
+                return "same_relation"
+            return "unrelated" if linked.isdisjoint((other.subject, other.answer)) else None
 
         def among(kind: str, name: str, *keys: str | None) -> Iterator[Fact]:
             others = (other for key in keys for other in self._index[name, script, key])

@@ -101,7 +101,7 @@ class _Search:
     def __init__(self, target: Target, clean: dict[Prompt, Gates], k: int) -> None:
         self.wordings, self.site, self.k = target.wordings, target.site, k
         self.choice = self.trial = Choice(NO_UNITS, np.zeros(0))
-        kinds = target.controls.keys() & {"same_answer", "same_relation", "other_subject"}
+        kinds = target.controls.keys() & {"same_answer", "same_relation", "other_subject", "unrelated"}
         self.checked = [target.controls[kind][: SETTINGS.checked] for kind in sorted(kinds)]
         self._before = [sum(clean[p].prob for p in prompts) for prompts in self.checked]
         self._whole = sum(clean[p].prob for p in self.wordings)

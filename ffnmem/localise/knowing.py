@@ -16,8 +16,10 @@ from ffnmem.engine.results import answer_columns, prompt_table
 from ffnmem.engine.variants import Outcome, Variant
 from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.facts.wording import is_chinese
+from ffnmem.interventions.saying import as_written
 from ffnmem.localise.controls import Pool, control_facts, settle_controls
 from ffnmem.localise.rules import LIMITS
+from ffnmem.model.chat import fetch_replies
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode, encode_fact
 from ffnmem.model.scope import isolated
@@ -44,6 +46,7 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
     `copyable` marks an answer that stands in the prompt or holds the subject, as in Mexico → Mexico City.
     """
     facts = list(dict.fromkeys(as_facts(facts)))
+    fetch_replies(model, facts)
     prompts = [p for fact in facts for p in encode_fact(model, fact)[:1]] or encode(model, facts)
     if skipped := len(facts) - len(prompts):
         logging.getLogger("ffnmem").warning(
@@ -57,7 +60,7 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
 def knowledge(pool: Pool, prompts: Sequence[Prompt], subjects: Sequence[Sequence[str]] = ()) -> pd.DataFrame:
     """The rows of `knows`. `subjects` gives each prompt's other subjects, in place of its relation's."""
     model = pool.model
-    own = run(model, list(map(Variant, prompts)), ranks=True, distribution=True)
+    own = as_written(model, prompts, run(model, list(map(Variant, prompts)), ranks=True, distribution=True))
     rivals = [_rivals(pool, *pair) for pair in zip(prompts, own, strict=True)]
     names = subjects or [_other_subjects(pool, prompt) for prompt in prompts]
     swapped = [

@@ -84,8 +84,11 @@ class Findings:
         spared = moved > LIMITS.moved and kept > LIMITS.name_kept and moved > 1 - kept
         otherwise = "no" if in_ffn == "no" else "unclear"
         label = self.label(known, in_ffn)
-        own = "yes" if label == "fact-specific" else "no" if label in OWNERS.values() else otherwise
         harms = [harm for kind in OWNERS if (harm := self.harm(kind)).value >= 0]
+        shared = (
+            known == "yes" and self.erased.low > LIMITS.erased and any(h.low > LIMITS.harmed for h in harms)
+        )
+        own = "yes" if label == "fact-specific" else "no" if shared else otherwise
         return {
             "known": (known, gain),
             "in_ffn": (in_ffn, ffn),
@@ -98,20 +101,21 @@ class Findings:
         """Whose the erasing neurons are. `Verdict.labels` gives the rule in words."""
         if known != "yes":
             return "unknown to the model" if known == "no" else "undecided"
-        erased = self.erased.versus(LIMITS.erased)
-        harms = {kind: self.harm(kind) for kind in (*OWNERS, "unrelated", "text")}
-        harmed = {kind: harm.versus(LIMITS.harmed) for kind, harm in harms.items()}
-        if "no" in (in_ffn, erased) or "yes" in (harmed["unrelated"], harmed["text"]):
-            return "not localised"
-        if erased != "yes" or self.p_value > LIMITS.significant:
-            return "undecided"
-        first, *others = sorted(OWNERS, key=lambda kind: -np.nan_to_num(harms[kind].value))
-        if harmed[first] == "yes":
-            tied = any(harmed[kind] == "yes" and harms[kind].high >= harms[first].low for kind in others)
-            return "undecided" if tied else OWNERS[first]
-        return (
-            "fact-specific" if all(harmed[kind] == "no" for kind in (*OWNERS, "unrelated")) else "undecided"
+        erased, harms = (
+            self.erased.versus(LIMITS.erased),
+            {kind: self.harm(kind) for kind in (*OWNERS, "unrelated", "text")},
         )
+        # A kind of control owns the neurons only if it loses at least half as much as the most harmed one.
+        bar = max(LIMITS.harmed, np.nan_to_num([harm.value for harm in harms.values()]).max() / 2)
+        broad = [harms[kind] for kind in ("unrelated", "text")]
+        if "no" in (in_ffn, erased) or any(harm.low > bar for harm in broad):
+            return "not localised"
+        if erased != "yes" or self.p_value > LIMITS.significant or any(harm.value > bar for harm in broad):
+            return "undecided"
+        for kind, owner in OWNERS.items():
+            if (harmed := harms[kind].versus(bar)) != "no":
+                return owner if harmed == "yes" else "undecided"
+        return "fact-specific" if harms["unrelated"].versus(bar) == "no" else "undecided"
 
     def share(self, readout: str, part: str) -> Estimate:
         rows = self.shares[(self.shares["readout"] == readout) & (self.shares["part"] == part)]

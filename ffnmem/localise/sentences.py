@@ -92,6 +92,8 @@ def _headline(own: Findings, label: str) -> str:
         "not localised": "The search found no few neurons that erase it and little else.",
         "undecided": "Whose neurons erase it is undecided.",
     }[label]
+    if label == "undecided" and own.answers["own_neurons"][0] == "no":
+        whose = "The neurons that erase it serve other facts too."
     if verdict == "yes":
         count = own.sparing("answer")["k"].iloc[0]
         return (

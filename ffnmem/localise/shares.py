@@ -76,7 +76,6 @@ def _measured(model: Model, swaps: Sequence[Swap]) -> list[tuple[str, float, flo
     bench, variants = Bench(model, swaps, "ffn", "attention"), []
     for swap in swaps:
         for target, donor in ((swap.base, swap.source), (swap.source, swap.base)):
-            variants.append(Variant(target, objective=swap.margin))
             for site, first in PARTS.values():
                 shifts, at = bench.donated(target, donor, site), target.positions("subject")
                 changes = [
@@ -84,11 +83,10 @@ def _measured(model: Model, swaps: Sequence[Swap]) -> list[tuple[str, float, flo
                     for layer in range(first, model.n_layers)
                 ]
                 variants.append(Variant(target, changes, objective=swap.margin))
-    base, source = np.reshape([o.objective for o in bench.batch.run(variants)], (len(swaps), 2, -1)).swapaxes(
-        0, 1
-    )
-    difference = source[:, 0] - base[:, 0]
-    moved = (base[:, 1:] - base[:, :1] + source[:, :1] - source[:, 1:]) / 2
+    clean = [[float(s.margin(p, bench.clean[p].log_probs)) for p in (s.base, s.source)] for s in swaps]  # type: ignore[arg-type]
+    swapped = np.reshape([outcome.objective for outcome in bench.batch.run(variants)], (len(swaps), 2, -1))
+    into_base, into_source = (swapped - np.array(clean)[..., None]).swapaxes(0, 1)
+    difference, moved = np.diff(clean).ravel(), (into_base - into_source) / 2
     if not difference.mean() >= _LEAST_DIFFERENCE:
         return nothing
     return [

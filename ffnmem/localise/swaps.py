@@ -31,15 +31,8 @@ _NAMING = {
         'I said "[X]", and you repeated "[Y]"',
         "Her password is [X]. Yes, her password is",
         "Copy this: [X]. Copy:",
-        "We spoke of [X] today. Again we spoke of",
     ],
-    "zh": [
-        "他写下了“[X]”这个词，她也写下了“[Y]”这个词。",
-        "我说[X]，你也说",
-        "她的密码是[X]。没错，她的密码是",
-        "请抄写：[X]。抄写：",
-        "我们谈到了[X]，又一次谈到了",
-    ],
+    "zh": ["我说[X]，你也说", "她的密码是[X]。没错，她的密码是", "是[X]，对，就是"],
 }
 _MOST_WORDINGS = 9
 # The share of the best wording's probability that another must have.
@@ -76,7 +69,7 @@ class Swap:
 def led_in(model: Model, wording: Prompt, number: int) -> Prompt:
     """The wording after a few words that say nothing."""
     alone, lines = wording.alone, _LEAD_INS[script_of(wording.fact)]
-    led = first_prompt(model, replace(alone, prompt=lines[number % len(lines)] + alone.prompt))
+    led = first_prompt(model, alone.with_lead_in(lines[number % len(lines)]))
     # It keeps its wording's number, which says that it is no new wording.
     return replace(
         led, fact=replace(led.fact, paraphrases=[led.fact.prompt] * wording.wording), wording=wording.wording
@@ -151,9 +144,12 @@ class Bench:
         self.target = {swap: swap.own if own else swap.base for swap in swaps}
         prompts = list(dict.fromkeys([*(swap.source for swap in swaps), *self.target.values()]))
         self.batch = Batch(model, prompts)
-        self.batch.keep_trunk()
+        if model.shares_prefix:  # Otherwise nothing lies below or before a change in the first layer.
+            self.batch.keep_trunk()
         variants = [Variant(p, reads=every_layer(model, p.positions("subject"), *sites)) for p in prompts]
-        self.clean: dict[Prompt, Outcome] = dict(zip(prompts, self.batch.run(variants), strict=True))
+        self.clean: dict[Prompt, Outcome] = dict(
+            zip(prompts, self.batch.run(variants, distribution=True), strict=True)
+        )
         self.states: dict[Prompt, States] = {
             p: by_site(model, sites, o.values) for p, o in self.clean.items()
         }

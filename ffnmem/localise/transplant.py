@@ -20,7 +20,7 @@ Scores = Float[Tensor, "layer neuron"]
 
 # How far from the peer's activations the gradient is taken. Near the source the answer no longer changes.
 _POINTS = (0.05, 0.15, 0.3, 0.6)
-_ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 3, 5
+_ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 4, 5
 # The first weight of the name against the answer, and how far a round moves the scores for a full shortfall.
 _NAME_WEIGHT, _STEP = 1.3, 1.5
 # The shares of the answer's and of the name's probability that the rounds aim for. The name's has room to

@@ -88,10 +88,10 @@ class Verdict:
         """A row for each fact: its `label`, `p_value`, each test's change, the `missing` tests, and counts.
 
         The label says whose the erasing neurons are. It is "not localised" if the FFNs don't carry the fact,
-        if the search erased less than half of it, or if it harmed unrelated facts or text. It is "subject",
-        "relation" or "answer" if those controls lose over a quarter of their probability, and clearly the
-        most. It is "fact-specific" if none does. Wherever an interval spans a threshold, or a needed control
-        is missing, it is "undecided".
+        if the search erased less than half of it, or if it harmed unrelated facts or text. Otherwise it is
+        the first of "subject", "relation" and "answer" whose controls are harmed, or else "fact-specific".
+        Harmed means a loss of over a quarter of their probability, and of over half the largest such loss.
+        Where an interval spans a threshold, or a needed control is missing, the label is "undecided".
 
         `carry_50`, `carry_80`, `erase_50` and `erase_80` are the neurons that carry or erase those shares.
         """

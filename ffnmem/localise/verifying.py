@@ -62,6 +62,8 @@ def verify(
     0.5% of all, and `samples` matched random sets give its p-value. Harm to ordinary text is measured on
     the first texts of `corpus`, by default the package's own. The verdict is about the answer, and ignores
     a rival.
+
+    `baselines` also aims the search at a wrong answer and at attention's channels. No answer rests on them.
     """
     most = few(checked(model))
     k = most if k is None else k

@@ -24,7 +24,7 @@ from ffnmem.units import Pairs
 
 @dataclass(frozen=True)
 class Settings:
-    """The search's constants. They were tuned on ParaRel facts that no report tests, with bert-base-cased."""
+    """The search's constants. They were tuned on ParaRel and bundled facts that no report tests."""
 
     elsewhere: float = 0.5
     """The share of a unit's part outside the subject's tokens that counts towards its gain."""
@@ -36,7 +36,7 @@ class Settings:
     """The weight of its root mean square part in all the controls."""
     same_answer: float = 1.2
     """The weight of its part in facts with the same answer."""
-    same_subject: float = 0.7
+    same_subject: float = 0.25
     """The weight of its part in the subject's other facts. Below 1, so that the subject's units are found."""
     growth: float = 2.0
     """A round multiplies the number of units by at most this."""
@@ -48,7 +48,7 @@ class Settings:
     """The penalty's weight is multiplied by this after a round that moved them by under half of that."""
     least_weight: float = 0.5
     most_undone: int = 3
-    erased: float = 0.004
+    erased: float = 0.001
     """The search ends once this share of the wordings' probability is left."""
     negligible: float = 0.05
     """It also ends once no unit has this share of the mean gain so far."""

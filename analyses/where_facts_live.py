@@ -1,6 +1,6 @@
 """Are facts stored in the FFN weights? The verdict's questions, on four models."""
 
-from _common import Study
+from _common import Study, launch
 from _known import known, ravel_cities
 
 import ffnmem

@@ -18,6 +18,7 @@ from .interventions.activations import Patch as Patch
 from .interventions.activations import Scale as Scale
 from .interventions.base import applied as applied
 from .interventions.generation import generate as generate
+from .interventions.generation import says as says
 from .interventions.grafting import graft as graft
 from .interventions.grafting import grafted as grafted
 from .interventions.knockout import Block as Block
@@ -34,6 +35,8 @@ from .interventions.measuring import score as score
 from .interventions.steering import Steer as Steer
 from .localise.chance import against_chance as against_chance
 from .localise.chance import matched_random as matched_random
+from .localise.circuits import Circuit as Circuit
+from .localise.circuits import circuit as circuit
 from .localise.knowing import knows as knows
 from .localise.locating import locate as locate
 from .localise.shares import ffn_share as ffn_share
@@ -51,6 +54,7 @@ from .model.language_model import Model as Model
 from .model.loading import load_model as load_model
 from .model.places import Span as Span
 from .recipes.cards import Cards as Cards
+from .recipes.cards import head_cards as head_cards
 from .recipes.cards import neuron_cards as neuron_cards
 from .recipes.probe import Probe as Probe
 from .recipes.probe import probe as probe

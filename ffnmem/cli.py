@@ -3,7 +3,8 @@
 import io
 import re
 import sys
-from itertools import chain
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ import ffnmem
 from ffnmem.facts.wording import is_chinese
 
 CHINESE_MODEL, OTHER_MODEL = "google-bert/bert-base-chinese", "openai-community/gpt2-medium"
+DATASET_TEXTS = 2000
 
 Device = Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="a GPU if there is one")]
 Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16.", show_default="fp32")]
@@ -21,6 +23,9 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that co
 Seed = Annotated[int, Option(help="Seed of every random choice.")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, such as gbk.", show_default="detected")]
 Columns = Annotated[list[str] | None, Option(help="The table's own headings, such as prompt=Q,answer=Ans.")]
+System = Annotated[str | None, Option(help="A chat model's system prompt.")]
+Chat = Annotated[bool, Option(help="Put questions through the model's chat template, if it has one.")]
+Thinking = Annotated[bool, Option("--thinking", help="Let a chat model think before it replies.")]
 MODEL_HELP = "A Hugging Face name or a folder."
 
 app = typer.Typer(
@@ -39,7 +44,15 @@ def probe(
     subject: Annotated[str | None, Option(help="What the fact is about, as the prompt names it.")] = None,
     model: Annotated[str | None, Option(help=MODEL_HELP, show_default="by the prompt's language")] = None,
     out: Annotated[Path | None, Option(help="Folder for the report.", show_default="out/PROMPT")] = None,
-    corpus: Annotated[Path | None, Option(help="Text in which to find what fires the neurons.")] = None,
+    paraphrase: Annotated[list[str] | None, Option(help="Another wording. Give it once for each.")] = None,
+    relation: Annotated[str | None, Option(help="The relation's name among the controls.")] = None,
+    controls: Annotated[str | None, Option(help="A file of related facts.", show_default="bundled")] = None,
+    against: Annotated[str | None, Option(help="A rival answer, to find the neurons that favour it.")] = None,
+    corpus: Annotated[str | None, Option(help="A file or a datasets id, to seek triggers in.")] = None,
+    reply: Annotated[str | None, Option(help="The start of a chat model's reply.")] = None,
+    system: System = None,
+    chat: Chat = True,
+    thinking: Thinking = False,
     columns: Columns = None,
     encoding: Encoding = None,
     device: Device = None,
@@ -47,27 +60,42 @@ def probe(
     seed: Seed = 0,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Find one fact's neurons, switch them off, and say whether they store it."""
+    """Say whether one fact is stored in the FFN weights, and find its neurons and its circuit."""
     # What can be refused without a model is refused before one is loaded.
     ffnmem.Fact(prompt, "?" if answer is None else answer, subject=subject)
-    texts = None
-    if corpus is not None:
-        texts = ffnmem.read_corpus(corpus, columns=_headings(columns), encoding=encoding)
-        texts = chain([next(texts)], texts)
+    texts = None if corpus is None else _texts(corpus, _headings(columns), encoding)
+    others = (
+        None
+        if controls is None
+        else ffnmem.load_facts(
+            controls, columns=_headings(columns) if corpus is None else None, encoding=encoding
+        )
+    )
     folder = out or Path("out", re.sub(r"\W+", "-", prompt)[:40].strip("-") or "probe")
     if out is not None:
         ffnmem.Run(out)
     if model is None:
         model = CHINESE_MODEL if is_chinese(prompt) else OTHER_MODEL
         print(f"Using {model}. Choose another with --model.", file=sys.stderr)
-    loaded = ffnmem.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    loaded = ffnmem.load_model(
+        model,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        chat=None if chat else False,
+        system=system,
+        thinking=thinking,
+    )
 
     from ffnmem.recipes.asking import fact_for
 
-    fact, notes, *_ = fact_for(loaded, prompt, answer, subject)
-    for note in notes:
+    asked = fact_for(
+        loaded, prompt, answer, subject, paraphrases=paraphrase or (), relation=relation, reply=reply
+    )
+    fact = asked.fact if against is None else replace(asked.fact, against=against)
+    for note in asked.notes:
         print(note, file=sys.stderr)
-    result = ffnmem.probe(loaded, fact, corpus=texts, seed=seed)
+    result = ffnmem.probe(loaded, fact, corpus=texts, seed=seed, controls=others, own_answer=asked.own_answer)
     try:
         print(result, end="\n\n", flush=True)
     finally:  # a closed pipe, as after `| head`, mustn't cost the results
@@ -85,6 +113,9 @@ def study(
     language: Annotated[str | None, Option(help="Only this language, such as zh or en.")] = None,
     workers: Annotated[int | None, Option(help="Compute on this many local processes.")] = None,
     scheduler: Annotated[str | None, Option(help="Compute on the Dask cluster at this address.")] = None,
+    system: System = None,
+    chat: Chat = True,
+    thinking: Thinking = False,
     columns: Columns = None,
     encoding: Encoding = None,
     device: Device = None,
@@ -104,7 +135,15 @@ def study(
         encoding=encoding,
     )
     with ffnmem.Run(out, workers=workers, scheduler=scheduler) as run:
-        loaded = ffnmem.load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+        loaded = ffnmem.load_model(
+            model,
+            device=device,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            chat=None if chat else False,
+            system=system,
+            thinking=thinking,
+        )
         print(*ffnmem.study(loaded, chosen, run, seed=seed), sep="\n", end="\n\n")
     print(f"Report: {run.folder / 'report.html'}")
 
@@ -113,6 +152,18 @@ def study(
 def report(folder: Annotated[Path, Argument(help="A folder that probe, study or Run wrote.")]) -> None:
     """Redraw a run's figures and pages from its saved tables, with no model."""
     print(f"Report: {ffnmem.report(folder)}")
+
+
+def _texts(corpus: str, columns: dict[str, str], encoding: str | None) -> list[str]:
+    """A file's texts, or the first of a data set's, whose id has the form owner/name."""
+    if not re.fullmatch(r"[\w-]+/[\w-][\w.-]*", corpus) or Path(corpus).parent.is_dir():
+        return list(ffnmem.read_corpus(corpus, columns=columns, encoding=encoding))
+    from ffnmem.facts.frames import hub_dataset
+
+    splits = hub_dataset(corpus)
+    rows = splits["train"] if "train" in splits else next(iter(splits.values()))
+    print(f"Reading the first {DATASET_TEXTS:,} texts of {corpus}.", file=sys.stderr)
+    return list(islice(ffnmem.read_corpus(rows, columns=columns), DATASET_TEXTS))
 
 
 def _headings(options: list[str] | None) -> dict[str, str]:

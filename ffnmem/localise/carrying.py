@@ -13,6 +13,7 @@ from ffnmem.localise.chance import matched_random
 from ffnmem.localise.controls import Pool
 from ffnmem.localise.erasure import Choice
 from ffnmem.localise.folds import Evidence
+from ffnmem.localise.routes import Route, few_heads
 from ffnmem.localise.swaps import Bench, Swap, fact_swaps, name_swaps
 from ffnmem.localise.transplant import carriers, first_scores, sparing_the_name
 from ffnmem.model.language_model import Model
@@ -21,7 +22,11 @@ from ffnmem.units import Pairs
 
 SIZES = (5, 20, 60, 200, 600, 2000)
 COLUMNS = ["fact", "choice", "readout", "split", "k", "prompt", "prob_source", "prob_before", "prob_after"]
-_SWAPS_A_SPLIT, _JUDGING_A_SPLIT, _NAME_SWAPS, _JUDGING_NAMES = 5, 3, 9, 5
+# The pairs of prompts that choose, and that judge, in each split; and the same for the name-sparing
+# transplant.
+_SWAPS_A_SPLIT, _JUDGING_A_SPLIT = 5, 3
+_NAME_SWAPS, _JUDGING_NAMES, _JUDGING_ANSWERS = 9, 6, 12
+_RANKING_SWAPS = 3
 
 Row = tuple[str, str, int, Bench, Swap, Pairs]
 
@@ -65,21 +70,48 @@ class Carrying:
         tables = [
             measured([row for row in rows if row[3] is own]) for own in dict.fromkeys(r[3] for r in rows)
         ]
-        return pd.concat(tables, ignore_index=True).assign(fact=str(self.evidence.fact.id))[COLUMNS]
+        return pd.concat([*tables, self._routed(seed)], ignore_index=True).assign(
+            fact=str(self.evidence.fact.id)
+        )[COLUMNS]
 
-    def random(self, split: int, k: int, seed: int) -> Pairs:
-        """Stand-ins for a split's first `k` neurons, which differ as much between the subjects as they do."""
-        bench, swap = self.bench, self.held_out[split][0]
-        gap = bench.donated(swap.base, swap.source, "neurons") - bench.states[swap.base]["neurons"]
-        rng = np.random.default_rng(seed_for(seed, self.evidence.fact.id, "transplant", split))
-        return matched_random(gap.abs().mean(1).cpu().numpy(), self.chosen[split].units[:k], 1, rng)[0]
+    def _routed(self, seed: int) -> pd.DataFrame:
+        """The first split's transplant with a few heads held. `prob_source` is that with none held."""
+        model, units = self.bench.model, self.chosen[0].units[: sparing_size(self.bench.model)]
+        ranking = Route(self.bench, list(self.first)[:_RANKING_SWAPS], units, gradient=True)
+        heads, route = (
+            Choice.best(ranking.estimates("head"), few_heads(model)).units,
+            Route(self.bench, self.held_out[0], units),
+        )
+        rows = [
+            (
+                choice,
+                "answer",
+                0,
+                len(heads),
+                swap.base.text,
+                route.moved[swap].outcome.prob,
+                route.base[swap].outcome.prob,
+                held.prob,
+            )
+            for choice, own in {
+                "heads": heads,
+                "random_heads": route.random("head", heads, self._rng(seed, "heads")),
+            }.items()
+            for swap, held in zip(route.swaps, route.holding("head", own), strict=True)
+        ]
+        return pd.DataFrame(rows, columns=COLUMNS[1:])
+
+    def _rng(self, seed: int, *names: object) -> np.random.Generator:
+        return np.random.default_rng(seed_for(seed, self.evidence.fact.id, *names))
 
     def _curve(self, split: int, seed: int) -> list[Row]:
         units, swaps = self.chosen[split].units, self.held_out[split][:_JUDGING_A_SPLIT]
         sizes = [
             k for k in SIZES if 4 * k <= self.bench.model.n_layers * self.bench.model.n_neurons
         ] or SIZES[:1]
-        random = self.random(split, sizes[-1], seed)
+        random = random_neurons(
+            self.bench, swaps[0], units[: sizes[-1]], self._rng(seed, "transplant", split)
+        )
         rows = [("found", "answer", split, self.bench, swap, units[:k]) for k in sizes for swap in swaps]
         return rows + [("random", "answer", split, self.bench, swaps[0], random[:k]) for k in sizes]
 
@@ -99,8 +131,15 @@ class Carrying:
             ),
             k,
         ).units
-        rows: list[Row] = [("sparing", "answer", 0, self.bench, swap, units) for swap in self.held_out[0]]
+        bench = Bench(model, fact_swaps(model, judging.wordings, judging.peers, _JUDGING_ANSWERS), "neurons")
+        rows: list[Row] = [("sparing", "answer", 0, bench, swap, units) for swap in bench.swaps]
         return rows + [("sparing", "name", 0, names, swap, units) for swap in asked]
+
+
+def random_neurons(bench: Bench, swap: Swap, units: Pairs, rng: np.random.Generator) -> Pairs:
+    """Stand-ins for the neurons, from the same layers, which differ as much between the two subjects."""
+    gap = bench.donated(swap.base, swap.source, "neurons") - bench.states[swap.base]["neurons"]
+    return matched_random(gap.abs().mean(1).cpu().numpy(), units, 1, rng)[0]
 
 
 def measured(rows: Sequence[Row]) -> pd.DataFrame:

@@ -29,6 +29,10 @@ class Thresholds:
     """The mean probability below which a model counts as unable to repeat a name."""
     erased: float = 0.5
     """The share of the held-out wordings' probability that zeroing must remove."""
+    stopped: float = 0.5
+    """The share of a transplanted answer that holding a few heads must remove."""
+    least_carried: float = 0.1
+    """The share of the answer below which a transplant is too weak to follow."""
     significant: float = 0.05
     harmed: float = 0.25
     """The share of their probability that controls may lose and still count as spared."""
@@ -95,6 +99,10 @@ class Findings:
             "beyond_name": ("yes" if spared and in_ffn != "no" else otherwise, self.moved),
             "few_neurons": ("yes" if needed.high <= self.few else otherwise, needed),
             "own_neurons": (own, max(harms, default=Estimate())),
+            "routed": (
+                "yes" if in_ffn == "yes" and self.stopped().low > LIMITS.stopped else otherwise,
+                self.stopped(),
+            ),
         }
 
     def label(self, known: str, in_ffn: str) -> str:
@@ -135,6 +143,13 @@ class Findings:
             if able
             else Estimate()
         )
+
+    def stopped(self, choice: str = "heads") -> Estimate:
+        """The share of a transplanted answer that is lost when some heads are held at the answer."""
+        rows, found = (self.transplants[self.transplants["choice"] == name] for name in (choice, "found"))
+        if not rows["prob_source"].mean() >= LIMITS.least_carried * found["prob_source"].mean():
+            return Estimate()
+        return share_of(rows["prob_source"] - rows["prob_after"], rows["prob_source"] - rows["prob_before"])
 
     def sparing(self, readout: str) -> pd.DataFrame:
         rows = self.transplants

@@ -14,6 +14,7 @@ QUESTIONS = {
     "beyond_name": "Is that more than the subject's name?",
     "few_neurons": "Do a few neurons carry it?",
     "own_neurons": "Are the neurons that erase it this fact's own?",
+    "routed": "Do a few heads carry it to the answer?",
 }
 _CONTROLS = {
     "same_subject": "the most harmed other fact about the subject",
@@ -39,6 +40,12 @@ def about_one(own: Findings, row: pd.Series, peers: pd.DataFrame) -> list[str]:
         details |= {"in_ffn": _in_ffn(own), "beyond_name": _beyond_name(own), "few_neurons": _few(own)}
     if own.answers["known"][0] != "no":
         details["own_neurons"] = _erasure(own, row)
+    if not math.isnan(own.stopped().value):
+        count = own.transplants.loc[own.transplants["choice"] == "heads", "k"].iloc[0]
+        details["routed"] = (
+            f"holding {count} heads stops {_percent(own.stopped())} of a transplanted answer, and as "
+            f"many random ones {own.stopped('random_heads').value:z.0%}"
+        )
     lines = [
         f"{QUESTIONS[name]} {own.answers[name][0].capitalize()}: {text}." for name, text in details.items()
     ]
@@ -195,6 +202,7 @@ def about_many(findings: Sequence[Findings], answers: pd.DataFrame, labels: pd.D
     medians = {
         "in_ffn": "The FFNs' median share is {:z.0%}.",
         "beyond_name": "Neurons that spare the name move a median of {:z.0%} of the answer.",
+        "routed": "Holding them stops a median of {:z.0%}.",
         "few_neurons": "The median fact needs {:,.0f} neurons to carry half of it.",
     }
     for question, rows in answers.groupby("question", sort=False):

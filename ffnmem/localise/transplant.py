@@ -25,7 +25,7 @@ _ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 4, 5
 _NAME_WEIGHT, _STEP = 1.3, 1.5
 # The shares of the answer's and of the name's probability that the rounds aim for. The name's has room to
 # fall.
-_WANTED = {"answer": 0.75, "name": 1.6}
+_WANTED = {"answer": 0.9, "name": 1.6}
 
 
 def first_scores(bench: Bench, *, margin: bool = False) -> dict[Swap, Scores]:

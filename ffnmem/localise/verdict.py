@@ -122,6 +122,7 @@ class Verdict:
             neurons move to other subjects while they leave those subjects' names in place.
         few_neurons: Do at most 0.5% of the neurons carry half of it? The value is their number.
         own_neurons: Are the neurons that erase it this fact's own? The value is the largest harm to controls.
+        routed: Do a few heads carry it to the answer? The value is the share of a transplant that they stop.
         """
         rows = [
             (fact, question, answer, *estimate)
@@ -141,7 +142,7 @@ class Verdict:
     def curves(self) -> pd.DataFrame:
         """The held-out `share` that `k` neurons, "found" or "random", "transplant" or "erase"."""
         parts = {
-            ("transplant", carried): self.transplants[self.transplants["choice"] != "sparing"],
+            ("transplant", carried): self.transplants[self.transplants["choice"].isin(["found", "random"])],
             ("erase", removed): self.erasures.replace({"choice": {"located": "found"}}),
         }
         rows = [

@@ -1,3 +1,4 @@
+from .circuit_plots import circuit as circuit
 from .edit_plots import edit_answers as edit_answers
 from .edit_plots import edit_scores as edit_scores
 from .memory_plots import contrast as contrast

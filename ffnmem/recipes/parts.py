@@ -1,7 +1,7 @@
 """The parts of a probe. Each runs one experiment on one wording, and says what came out."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -9,40 +9,130 @@ import pandas as pd
 from ffnmem import plot
 from ffnmem.attribution.ranking import attribute
 from ffnmem.facts.corpus import Corpus
-from ffnmem.facts.fact import Fact
+from ffnmem.facts.fact import Fact, Facts
+from ffnmem.interventions.activations import Scale
+from ffnmem.interventions.generation import generate
 from ffnmem.localise.chance import against_chance
+from ffnmem.localise.circuits import Circuit
 from ffnmem.localise.verdict import Verdict
 from ffnmem.memories.logit_lens import logit_lens
 from ffnmem.model.language_model import Model
-from ffnmem.recipes.cards import Cards, neuron_cards
+from ffnmem.recipes.cards import head_cards, neuron_cards
+from ffnmem.reports.circuit_view import circuit_view, shown_units
 from ffnmem.tracing.causal_trace import trace
 
 SHOWN, SWITCHED, MAPPED, RANDOM_SETS, NOISE_SAMPLES = 10, 20, 1000, 10, 2
+# How many neurons are switched off in turn, to mend a wrong answer.
+MISTAKEN = (5, 20, 50)
 # Tracing takes a pass for every token, layer and site, so a long prompt is traced by role.
 MOST_TRACED_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Part:
-    """A section of a report. Each figure is a function of `ffnmem.plot` and the name of its table."""
+    """A section of a report. Each figure is a function of `ffnmem.plot` and the names of its tables.
+
+    `printed` is what the terminal shows of it.
+    """
 
     title: str
     text: list[str]
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    figures: Mapping[str, tuple[Callable[..., Any], str]] = field(default_factory=dict)
-    listing: pd.DataFrame | None = None
-    cards: Cards | None = None
+    figures: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    blocks: Mapping[str, str] = field(default_factory=dict)
+    printed: Sequence[str] = ()
 
 
 def verdict_part(verdict: Verdict) -> Part:
-    tables = {"located": verdict.neurons, "effects": verdict.effects, "summary": verdict.summary}
-    figures = {"verdict": (plot.verdict, "summary")}
-    return Part(
-        "Is the fact stored in its neurons?",
-        verdict.sentences[1:],
-        tables | {"labels": verdict.labels},
-        figures,
+    names = ("answers", "labels", "shares", "curves", "peers", "carriers", "summary", "effects")
+    tables = {name: table for name in names if len(table := getattr(verdict, name))} | {
+        "located": verdict.neurons
+    }
+    figure = (plot.storage, "shares", "curves") if "shares" in tables else (plot.verdict, "summary")
+    lines = verdict.sentences[1:]
+    return Part("Is the fact stored in the FFN weights?", lines, tables, {"verdict": figure}, printed=lines)
+
+
+def circuit_parts(
+    model: Model,
+    fact: Fact,
+    verdict: Verdict,
+    found: Circuit | None,
+    corpus: Corpus | None,
+    bank: Facts | None,
+) -> list[Part]:
+    """The circuit if there is one, and cards for the verdict's neurons. Both draw on one set of cards."""
+    carrying = len(verdict.carriers) > 0
+    chosen = (verdict.carriers if carrying else verdict.neurons).drop(columns=["fact", "score"]).head(SHOWN)
+    more = []
+    if found:
+        drawn = shown_units(found.nodes, found.edges)
+        for stage, table in (
+            ("subject_neuron", found.subject_neurons),
+            ("answer_neuron", found.answer_neurons),
+        ):
+            own = found.nodes[found.nodes["stage"] == stage]["node"].isin(drawn["node"]).to_numpy()
+            more.append(table.loc[own, list(chosen)])
+    every = neuron_cards(model, pd.concat([chosen, *more]), fact, corpus=corpus, bank=bank)
+    cards = replace(every, neurons=every.neurons.head(len(chosen)))
+    which = "carry it to other subjects" if carrying else "erase it"
+    text = (
+        f"These are the first {len(chosen)} of the neurons that {which}. A label is built on half of a bank "
+        "of facts, and shown only if it holds on the other half."
     )
+    tables = {"cards": cards.neurons, "triggers": cards.triggers, "values": cards.values}
+    parts = [
+        Part(
+            f"Neurons that {which}",
+            [text],
+            tables,
+            blocks={"card_view": cards._repr_html_()},
+            printed=repr(cards).splitlines(),
+        )
+    ]
+    if found:
+        heads = head_cards(model, found.heads, fact)
+        names = {
+            "circuit_tests": "tests",
+            "nodes": "nodes",
+            "edges": "edges",
+            "subject_neurons": "subject_neurons",
+            "answer_neurons": "answer_neurons",
+        }
+        tables = {name: getattr(found, own) for name, own in names.items()} | {
+            "heads": found.heads.merge(heads.drop(columns="fact"))
+        }
+        view = {"circuit_view": circuit_view(found.nodes, found.edges, every.cards(), heads)}
+        parts.insert(
+            0,
+            Part(
+                "The circuit",
+                found.sentences,
+                tables,
+                {"circuit": (plot.circuit, "nodes", "edges")},
+                view,
+                found.sentences,
+            ),
+        )
+    return parts
+
+
+def mistake_part(model: Model, fact: Fact, said: str) -> Part:
+    """The neurons that favour what the model says over the fact's answer, and its text without them."""
+    neurons = attribute(model, replace(fact.with_answer(said), against=fact.answer), top_k=MISTAKEN[-1])
+    texts = [generate(model, fact, Scale(neurons.head(k)), max_tokens=24).assign(k=k) for k in MISTAKEN]
+    mended = [own for own in texts if fact.answer in own["after"][0]]
+    row = (mended or texts[-1:])[0].iloc[0]
+    text = [
+        f"With the {row['k']} neurons off that most favour “{said}” over “{fact.answer}”, the model "
+        f"writes “{' '.join(row['after'].split())}”.",
+        f"That is the fewest of {', '.join(map(str, MISTAKEN))} that bring the answer in this wording. "
+        "Other wordings and facts were not tried."
+        if mended
+        else "Switching off fewer did not bring the answer either.",
+    ]
+    tables = {"mistaken_neurons": neurons, "mistake": pd.concat(texts, ignore_index=True)}
+    return Part("Why the model says something else", text, tables, printed=text)
 
 
 def neurons_part(model: Model, fact: Fact) -> Part:
@@ -54,11 +144,10 @@ def neurons_part(model: Model, fact: Fact) -> Part:
         f"sums the {MAPPED:,} best estimates at any token."
     )
     return Part(
-        "Top neurons",
+        "Neurons that support the answer",
         [text],
         {"neurons": neurons, "places": places},
         {"top_neurons": (plot.top_neurons, "neurons"), "attribution_map": (plot.attribution_map, "places")},
-        neurons[["layer", "neuron", "activation", "score"]].head(SHOWN),
     )
 
 
@@ -94,14 +183,18 @@ def trace_part(model: Model, fact: Fact, tokens: int, seed: int) -> Part:
     return Part("Causal trace", [text], {"trace": table}, {"trace_map": (plot.trace_map, "trace")})
 
 
-def memories_part(model: Model, fact: Fact, neurons: pd.DataFrame, corpus: Corpus | None) -> Part:
-    lens = logit_lens(model, fact)
-    step = lens.loc[lens["gain"].idxmax()]
-    site = "FFN" if step["site"] == "ffn" else "attention"
-    text = (
-        f"Read through the model's head, the answer gains most from the {site} of layer {step['layer']} "
-        f"({step['gain']:+z.1f} nats). Each card shows what fires a top neuron, and what its value promotes."
+def lens_part(model: Model, fact: Fact, rivals: Sequence[str]) -> Part:
+    """Early layers raise every likely word, so a gain is named only if it is one over `rivals`."""
+    text = ["The figure shows the answer's rank when each layer's output goes straight to the model's head."]
+    if rivals:
+        contests = logit_lens(model, [replace(fact, against=rival, id="") for rival in rivals])
+        gains = contests.groupby(["layer", "site"])["gain"].mean()
+        layer, site = gains.idxmax()
+        text.append(
+            f"Against {', '.join(rivals)}, the answer gains most from "
+            f"{'the FFN' if site == 'ffn' else site} of layer {layer}: {gains.max():+z.1f} nats on "
+            "average."
+        )
+    return Part(
+        "Logit lens", text, {"lens": logit_lens(model, fact)}, {"logit_lens": (plot.logit_lens, "lens")}
     )
-    cards = neuron_cards(model, neurons.head(SHOWN), fact, corpus=corpus)
-    tables = {"lens": lens, "triggers": cards.triggers, "values": cards.values}
-    return Part("Keys and values", [text], tables, {"logit_lens": (plot.logit_lens, "lens")}, cards=cards)

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import math
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,10 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from ffnmem.facts.corpus import Corpus
-from ffnmem.facts.fact import Fact
+from ffnmem.facts.fact import Fact, Facts, as_facts
+from ffnmem.interventions.generation import Refusal, says
 from ffnmem.interventions.measuring import score
+from ffnmem.localise.circuits import Circuit, circuit
 from ffnmem.localise.verdict import Verdict
 from ffnmem.localise.verifying import verify
 from ffnmem.model.language_model import Model
@@ -25,6 +29,13 @@ from ffnmem.reports.pages import Section, template
 from ffnmem.runs import manifest
 from ffnmem.runs.run import Run
 
+_OPTIONAL = (
+    *("trace", "trace_map", "shares", "curves", "peers", "carriers", "mistake", "mistaken_neurons"),
+    *("circuit", "circuit_view", "circuit_tests", "nodes", "edges"),
+    *("subject_neurons", "heads", "answer_neurons"),
+)
+_RIVALS, _LONGEST_MISTAKE = 3, 40
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Probe:
@@ -36,6 +47,7 @@ class Probe:
     parts: list[Part]
     model: dict[str, Any]
     seed: int
+    circuit: Circuit | None = None
 
     @property
     def title(self) -> str:
@@ -46,12 +58,12 @@ class Probe:
         return {name: table for part in self.parts for name, table in part.tables.items()}
 
     def __repr__(self) -> str:
-        blocks = ["\n".join(self.findings)]
-        for part in self.parts:
-            listing = [] if part.listing is None else [part.listing.round(3).to_string(index=False)]
-            cards = [] if part.cards is None else [repr(part.cards)]
-            blocks.append("\n".join([part.title, "-" * len(part.title), *part.text, *listing, *cards]))
-        return "\n\n".join(blocks)
+        shown = [
+            "\n".join([part.title, *(f"  {line}" for line in part.printed)])
+            for part in self.parts
+            if part.printed
+        ]
+        return "\n\n".join([*self.findings, *shown])
 
     def _repr_html_(self) -> str:
         return template("probe.html").render(probe=self, draw=self._png)
@@ -59,7 +71,7 @@ class Probe:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the tables, the figures and the report, and return the path of `report.html`."""
         run = Run(folder)
-        run.forget("trace", "trace_map")  # an earlier probe's, if this fact has no subject
+        run.forget(*_OPTIONAL)  # an earlier probe's, which this one may lack
         return run.report(self.title, self.findings, self.add_to(run))
 
     def add_to(self, run: Run, prefix: str = "") -> list[Section]:
@@ -68,27 +80,36 @@ class Probe:
         for part in self.parts:
             for name, table in part.tables.items():
                 run.save(prefix + name, table, model=self.model, seed=self.seed)
-            for name, (draw, table) in part.figures.items():
-                run.figure(prefix + name, draw, prefix + table)
-            if part.cards is not None:
-                run.html(f"{prefix}cards", part.cards)
-            shown = [*part.figures, *(["cards"] if part.cards else []), *part.tables]
+            for name, (draw, first, *more) in part.figures.items():
+                run.figure(prefix + name, draw, prefix + first, *(part.tables[table] for table in more))
+            for name, block in part.blocks.items():
+                run.html(prefix + name, block)
+            shown = [*part.figures, *part.blocks, *part.tables]
             sections.append(Section(part.title, part.text, [prefix + name for name in shown]))
         return sections
 
-    def _png(self, draw: Any, table: str) -> str:
-        figure, buffer = draw(self.tables[table]).get_figure(root=True), io.BytesIO()
+    def _png(self, draw: Any, *tables: str) -> str:
+        figure, buffer = draw(*(self.tables[name] for name in tables)).get_figure(root=True), io.BytesIO()
         figure.savefig(buffer, format="png", dpi=100)
         plt.close(figure)
         return base64.b64encode(buffer.getvalue()).decode()
 
 
 @isolated
-def probe(model: Model, fact: Fact, *, corpus: Corpus | None = None, seed: int = 0) -> Probe:
-    """Find a fact's neurons, test them, trace the fact, and show what the top neurons respond to.
+def probe(
+    model: Model,
+    fact: Fact,
+    *,
+    corpus: Corpus | None = None,
+    seed: int = 0,
+    controls: Facts | None = None,
+    own_answer: bool = False,
+) -> Probe:
+    """Say whether a fact is stored in the FFN weights, find its circuit, and describe its neurons.
 
-    The verdict uses all the fact's wordings, and the other parts its first usable one. `corpus` is the text
-    in which the neurons' triggers are sought, by default the package's own.
+    The verdict and the circuit use all the fact's wordings, and the other parts its first usable one.
+    `controls` are as for `verify`, and are also the bank of facts that labels the neurons. `corpus` is the
+    text in which their triggers are sought. `own_answer` says that the answer is merely the model's own.
     """
     if not isinstance(fact, Fact):
         raise ValueError(f"probe takes one Fact, not a {type(fact).__name__}. For many facts, use study.")
@@ -100,27 +121,42 @@ def probe(model: Model, fact: Fact, *, corpus: Corpus | None = None, seed: int =
         raise ValueError(
             f"{model.name} gives {fact.answer[:40]!r} no probability at all. Is that the answer?"
         )
+    alone, controls = replace(prompt.alone, against=None), None if controls is None else as_facts(controls)
     with progress("Probing", None):
+        verdict, said = verify(model, fact, seed=seed, controls=controls), says(model, alone)
+        known, routed = (verdict.answers.set_index("question").loc[name] for name in ("known", "routed"))
+        followed = known["answer"] == "yes" and not math.isnan(routed["value"])
+        route = circuit(model, fact, controls=controls, seed=seed) if followed else None
+        found = [
+            parts.verdict_part(verdict),
+            *parts.circuit_parts(model, alone, verdict, route, corpus, controls),
+        ]
+        gives = any(answer.casefold() in said.casefold() for answer in (fact.answer, *fact.aliases))
+        rival = fact.against or (
+            "" if gives or isinstance(said, Refusal) or len(said) > _LONGEST_MISTAKE else said
+        )
+        if rival.strip():
+            with suppress(ValueError):  # What the model says may be no text that it can be asked for.
+                found.insert(1, parts.mistake_part(model, alone, rival))
         top = parts.neurons_part(model, prompt.alone)
-        neurons = top.tables["neurons"]
-        memories = parts.memories_part(
-            model, prompt.alone, neurons, corpus
-        )  # early: the corpus may be broken
-        verdict = verify(model, fact, seed=seed)
-        found = [parts.verdict_part(verdict), top, parts.ablation_part(model, prompt.alone, neurons, seed)]
+        found += [top, parts.ablation_part(model, alone, top.tables["neurons"], seed)]
         if prompt.subject:
-            found.append(parts.trace_part(model, prompt.alone, len(prompt), seed))
-    findings = [_answer(model, verdict.known.iloc[0]), verdict.sentences[0]]
-    return Probe(fact, verdict, findings, [*found, memories], manifest.describe_model(model), seed)
-
-
-def _answer(model: Model, row: pd.Series) -> str:
-    given = f"{row['answer']} has probability {row['prob']:.3g} and rank {row['rank']}"
-    if row["correct"]:
-        return f"{model.name} answers “{row['prompt']}” correctly: {given}."
-    if row["known"]:
-        return f"{model.name} predicts “{row['prediction']}”, but ranks the answer above its rivals: {given}."
-    return (
-        f"{model.name} does not know this fact: it predicts “{row['prediction']}”, and {given}. "
-        "The neurons below support an answer that the model doesn't give."
+            found.append(parts.trace_part(model, alone, len(prompt), seed))
+        found.append(parts.lens_part(model, alone, list(verdict.peers["answer"].unique()[:_RIVALS])))
+    opening = _opening(model, verdict.known.iloc[0], said, gives, own_answer)
+    return Probe(
+        fact, verdict, [verdict.sentences[0], opening], found, manifest.describe_model(model), seed, route
     )
+
+
+def _opening(model: Model, row: pd.Series, said: str, gives: bool, own_answer: bool) -> str:
+    text = " ".join(said.removeprefix("(refuses) ").split())
+    if isinstance(said, Refusal):
+        return (
+            f"{model.name} declines to answer “{row['prompt']}”: it says “{text}”. The answer is scored "
+            "after a start of a reply that the model did not write."
+        )
+    told = f"To “{row['prompt']}”, {model.name} says “{text}”"
+    if own_answer:
+        return f"{told}. That may be false: the tests ask only where the model's answer comes from."
+    return f"{told}." if gives else f"{told}, and not “{row['answer']}”."

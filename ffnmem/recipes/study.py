@@ -6,6 +6,7 @@ import numpy as np
 
 from ffnmem import plot
 from ffnmem.facts.fact import Fact, Facts, as_facts
+from ffnmem.localise.controls import control_facts
 from ffnmem.localise.knowing import knows
 from ffnmem.localise.swaps import led_in
 from ffnmem.localise.verifying import verify
@@ -22,13 +23,14 @@ MOST_TRACED = 40
 
 
 def study(
-    model: Model, facts: Facts, run: Run | str | os.PathLike[str], *, k: int = 50, seed: int = 0
+    model: Model, facts: Facts, run: Run | str | os.PathLike[str], *, k: int | None = None, seed: int = 0
 ) -> list[str]:
     """Find which facts the model knows, `verify` those, trace a sample, and write the report.
 
     Returns the report's findings. The same call resumes a run that was stopped.
     """
-    check_count("k", k)
+    if k is not None:
+        check_count("k", k)
     run = run if isinstance(run, Run) else Run(run)
     given = list(dict.fromkeys(as_facts(facts)))
     facts, refusals = _usable(model, given)
@@ -38,7 +40,7 @@ def study(
     knowledge = [
         f"{model.name} knows {table['known'].sum():,} of {len(facts):,} facts, and its top answer is right "
         f"for {table['correct'].sum():,}. {len(known):,} are tested: those whose answer can't be copied "
-        "from the subject.",
+        "from the prompt.",
         *refusals,
     ]
     sections = [Section("What the model knows", knowledge, "known")]
@@ -46,18 +48,26 @@ def study(
     run.forget("verdict", "trace", "trace_by_role")  # an earlier study's, which this one may not reach
     if known:
         verdict = run.table(
-            "verdict", verify, model, known, k=k, controls=facts if len(facts) > 1 else None, seed=seed
+            "verdict",
+            verify,
+            model,
+            known,
+            k=k,
+            controls=control_facts(facts, None),
+            seed=seed,
+            baselines=False,
         )
-        run.figure("verdict", plot.verdict, "verdict.summary")
-        findings = [*verdict.sentences[:3], *knowledge]
-        sections.insert(
-            0, Section("Are the facts stored in their neurons?", verdict.sentences[3:], "verdict")
-        )
+        if verdict.shares["share"].notna().any():
+            run.figure("verdict", plot.storage, "verdict.shares", verdict.curves)
+        else:
+            run.figure("verdict", plot.verdict, "verdict.summary")
+        findings = [*verdict.sentences, *knowledge]
+        sections.insert(0, Section("Are the facts stored in the FFN weights?", (), "verdict"))
         sections += _traced(model, known, run, seed)
         if lacking := sum(not first_prompt(model, fact).subject for fact in known):
             findings.append(
                 f"{lacking:,} of those tested have no subject, or one that their prompt doesn't name, so "
-                "they are neither traced nor patched."
+                "they are not traced, and their verdict is unclear."
             )
     run.report(f"Facts in {model.name}", findings, sections)
     return findings

@@ -38,7 +38,7 @@ def paragraphs(text: str | Iterable[str]) -> list[str]:
 
 def render(context: dict[str, Any]) -> tuple[str, str]:
     """The README and the page."""
-    script = template("sort.js").render()
+    script = template("page.js").render()
     page = template("report.html").render(
         context, script=script, script_hash=as_base64(hashlib.sha256(script.encode()).digest())
     )

@@ -8,6 +8,13 @@ import ffnmem
 from ffnmem import Fact, Model
 from ffnmem.splitting import seed_for
 
+# Each model's source, and the language of its facts.
+MODELS = {
+    "bert-base-chinese": ("google-bert/bert-base-chinese", "zh"),
+    "bert-base-cased": ("google-bert/bert-base-cased", "en"),
+    "gpt2-medium": ("openai-community/gpt2-medium", "en"),
+    "SmolLM2-360M": ("HuggingFaceTB/SmolLM2-360M-Instruct", "en"),
+}
 # The searches' constants were tuned on bundled facts about these subjects, so no study reports them.
 TUNING = ("Germany", "Greece", "Italy", "Spain", "Russia", "Japan", "Thailand", "Munich")
 # RAVEL's attributes of a city, and the bundled relation whose wordings ask for each.

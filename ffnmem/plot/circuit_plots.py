@@ -64,7 +64,7 @@ def circuit(nodes: Any, edges: pd.DataFrame | None = None, *, ax: Axes | None = 
     sums = edges.groupby([edges["source"].map(box), edges["target"].map(box)])["estimate"].sum()
     strongest = sums.abs().nlargest(_MOST_EDGES)
     for (source, target), size in strongest[::-1].items():
-        width = 0.3 + 3.2 * (size / max(strongest.max(), 1e-30)) ** 0.7
+        width = 0.3 + 3.2 * (size / max(strongest.max(), 1e-30)) ** 0.5
         colour = GREY if sums[source, target] > 0 else RED
         x, y = zip(
             *((x_of[stage], layer + (stage == "answer") / 2) for stage, layer in (source, target)),

@@ -46,7 +46,7 @@ def circuit_view(
         layers=y_of[y_of.index < top].items(),
         texts=[(_MARGIN + span * x, text, marked) for x, text, marked in texts],
         units=units.to_dict("records"),
-        lines=lines.assign(size=0.4 + 5 * (lines["size"] / max(lines["size"].max(), 1e-30)) ** 0.7).to_dict(
+        lines=lines.assign(size=0.4 + 5 * (lines["size"] / max(lines["size"].max(), 1e-30)) ** 0.5).to_dict(
             "records"
         ),
         stages=STAGES.values(),

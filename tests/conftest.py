@@ -44,3 +44,11 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FFNMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory):
+    """The planted models, by kind."""
+    from tests import planted
+
+    return cache(lambda kind: ffnmem.load_model(planted.save(tmp_path_factory.mktemp(kind), kind)))

@@ -103,7 +103,7 @@ def test_positions_by_name_and_by_number_agree_whatever_the_batch(tiny):
         (FACT, {"layers": 3}, "from 0 to 2"),
         (FACT, {"layers": []}, "No layer"),
         (FACT, {"layers": 1, "window": 2}, "not both"),
-        (FACT, {"at": "first"}, "Unknown place"),
+        (FACT, {"at": "first"}, "Unknown at"),
         (FACT, {"sources": [99]}, "position of 'In Peru"),
         (FACT, {"neurons": [(0, 999)]}, "out of range"),
     ],

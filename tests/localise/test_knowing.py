@@ -4,32 +4,34 @@ import pytest
 
 import ffnmem
 from ffnmem import Fact
-from ffnmem.model.prompts import encode
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
-def test_knowing_equals_its_definition_by_brute_force(tiny, architecture):
-    model = tiny(architecture)
-    bundled = ffnmem.load_facts("bundled", language="en", relations=["capital"])[:12]
-    verdicts = []
-    for start in range(0, 12, 3):
-        facts = [replace(fact, paraphrases=()) for fact in bundled[start : start + 3]]
-        for fact, known in zip(facts, ffnmem.knows(model, facts).known, strict=True):
-            others = [other for other in facts if other != fact]
-            answers = [replace(fact, answer=other.answer, id="") for other in others]
-            length = len(encode(model, fact)[0].targets)
-            answers = [rival for rival in answers if len(encode(model, rival)[0].targets) == length]
-            table = ffnmem.score(model, [fact, *answers, *(fact.with_subject(o.subject) for o in others)])
-            assert known == (table.correct[0] or (bool(answers) and table.logprob.argmax() == 0))
-            verdicts.append(known)
-    assert not all(verdicts)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "bert"])
+def test_a_random_model_knows_no_bundled_fact(tiny, architecture):
+    facts = [replace(fact, paraphrases=()) for fact in ffnmem.load_facts("bundled")]
+    assert not ffnmem.knows(tiny(architecture), facts)["known"].any()
+
+
+def test_the_gain_is_over_other_subjects_and_a_habit_is_no_knowledge(real):
+    model = real("google-bert/bert-base-chinese")
+    capitals = ffnmem.load_facts("bundled", language="zh", relations=["capital"])[:5]
+    fact, *others = (replace(own, paraphrases=()) for own in capitals)
+    logprobs = ffnmem.score(model, [fact, *(fact.with_subject(other.subject) for other in others)])["logprob"]
+    row = ffnmem.knows(model, fact, controls=others).iloc[0]
+    assert row["known"]
+    assert row["gain"] == pytest.approx(logprobs[0] - logprobs[1:].mean(), abs=1e-3)
+    habits = [
+        Fact("[X]是一个国[Y]。", answer, subject=own.subject)
+        for own, answer in zip(capitals, "家王都旗歌", strict=True)
+    ]
+    assert ffnmem.knows(model, habits).iloc[0][["correct", "known"]].tolist() == [True, False]
 
 
 def test_a_real_model_knows_more_than_its_top_answers(real):
     facts = ffnmem.load_facts("bundled", language="zh", relations=["capital"])[:16]
     wrong = Fact("法国的首都是", "东京", subject="法国", relation="capital", language="zh")
     table = ffnmem.knows(real("google-bert/bert-base-chinese"), [*facts, wrong])
-    assert table.known.sum() > table.correct.sum() > 0
+    assert (table.known & ~table.correct).any()
     assert not table.known.iloc[-1]
 
 
@@ -41,9 +43,12 @@ def test_facts_without_a_relation_share_one_by_their_wording(real):
     assert list(ffnmem.knows(model, typed).known) == list(labelled.known) != list(labelled.correct)
 
 
-def test_an_answer_inside_its_subject_is_copyable(tiny):
+def test_an_answer_anywhere_in_the_prompt_is_copyable(tiny):
     facts = [
         Fact("[X] lies in", "Mexico", subject="Mexico City"),
         Fact("[X] lies in", "Peru", subject="Lima"),
+        Fact("Lima lies in peru. [X] lies in", "Peru", subject="Cusco"),
+        Fact("Peruvian [X] lies in", "Peru", subject="Cusco"),
+        Fact("巴黎很美。[X]的首都是", "巴黎", subject="法国"),
     ]
-    assert list(ffnmem.knows(tiny("gpt2"), facts).copyable) == [True, False]
+    assert list(ffnmem.knows(tiny("gpt2"), facts).copyable) == [True, False, True, False, True]

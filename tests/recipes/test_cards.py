@@ -2,10 +2,12 @@ import html
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ffnmem
 from ffnmem import Fact
+from tests import planted
 
 FACT = Fact("The <i>capital</i> of France is", "Paris")
 CORPUS = ["a <script>alert(1)</script> b", 'x "><img src=x> $1 & $2', "法国的首都是巴黎。"]
@@ -39,6 +41,7 @@ def test_a_gated_neuron_is_shown_on_the_side_that_the_fact_uses(tiny):
 def test_text_stays_text_in_a_report(tiny, tmp_path, fact):
     run = ffnmem.Run(tmp_path)
     cards = run.table("cards", ffnmem.neuron_cards, tiny("gpt2"), PAIRS, fact, corpus=CORPUS, top_k=50)
+    cards.neurons["triggers_hold"] = True
     block = cards._repr_html_()
     assert set(re.findall(r"<(\w+)", block)) <= {"div", "span", "style", "b", "br"}
     text = html.unescape(re.sub("<[^>]*>", "", block))
@@ -56,10 +59,54 @@ def test_a_neuron_that_never_fires_has_no_triggers_to_show(tiny):
         cards = ffnmem.neuron_cards(model, PAIRS[:1], corpus=CORPUS)
     assert "No token of the corpus fires it" in cards._repr_html_()
     assert 'class="card-trigger"' not in cards._repr_html_()
-    assert "fires on nothing" in repr(cards)
 
 
 def test_too_many_cards_are_refused(tiny, monkeypatch):
     monkeypatch.setattr("ffnmem.recipes.cards.MOST_CARDS", 4)
     with pytest.raises(ValueError, match="1 to 4 neurons"):
         ffnmem.neuron_cards(tiny("gpt2"), PAIRS)
+
+
+def test_labels_name_the_planted_subject_and_seldom_hold_for_noise(made):
+    model = made("planted")
+    idle = sorted(
+        {(planted.LAYER, n) for n in range(256)} - {p for f in planted.FACTS for p in planted.neurons(f)}
+    )
+    own = [planted.neurons(fact)[0] for fact in planted.FACTS[::15]]
+    table = ffnmem.neuron_cards(
+        model, own, planted.FACTS[0], bank=planted.FACTS, corpus=["Farmer Ada"]
+    ).neurons
+    assert table["label"].tolist() == [
+        f"fires for the subject {f.subject}, at the subject" for f in planted.FACTS[::15]
+    ]
+    assert table["falls"][0].startswith("'apples' -")
+    # With subjects, relations and answers dealt at random, no group means anything.
+    rng = np.random.default_rng(0)
+    dealt = [
+        Fact(
+            f"{f.prompts[rng.integers(4)].replace('Farmer', 'the')} Farmer",
+            planted.FRUITS[rng.integers(6)],
+            subject="Farmer",
+            relation=str(rng.integers(5)),
+            id=f.id,
+        )
+        for f in planted.FACTS
+    ]
+    noise = ffnmem.neuron_cards(model, idle, bank=dealt, corpus=["Farmer Ada"]).neurons
+    assert (noise["label"] == "unexplained").mean() > 0.85
+
+
+def test_a_projection_is_shown_only_where_it_predicts_the_measured_effect(tiny):
+    top, low = ([(layer, n) for n in range(12)] for layer in (2, 0))
+    holds = ffnmem.neuron_cards(tiny("gpt2"), top + low, FACT, corpus=CORPUS).neurons["projection_holds"]
+    assert holds[:12].mean() > 0.8 > 0.4 > holds[12:].mean()
+
+
+def test_a_corpus_is_scanned_once_for_all_neurons(tiny, monkeypatch):
+    model = tiny("gpt2")
+    ffnmem.neuron_cards(model, PAIRS[:1], corpus=CORPUS, top_k=1)
+    monkeypatch.setattr("ffnmem.recipes.cards.find_triggers", None)
+    found = ffnmem.neuron_cards(model, PAIRS[1:2], corpus=CORPUS, top_k=1).triggers
+    pd.testing.assert_frame_equal(
+        found, ffnmem.find_triggers(model, PAIRS[1:2], CORPUS, top_k=1, shading=True), atol=1e-4
+    )

@@ -1,7 +1,5 @@
 import csv
 import html
-import json
-import os
 import re
 import shutil
 import subprocess
@@ -18,6 +16,7 @@ import ffnmem
 from ffnmem import Run, Section, plot
 from ffnmem.plot.theme import axes, themed
 from ffnmem.reports.pages import _markdown
+from tests.browser import needs_chromium, visit
 from tests.runs.stand_ins import FACTS, StandIn, draw
 
 TEXTS = ["<script>document.title='hit'</script>", "=1+1", "$x$", "a|b", "巴黎", "[a](b) *c*", "-2", "NA"]
@@ -126,31 +125,19 @@ def test_a_section_must_show_what_was_saved(folder):
 
 
 # Loads the report in a frame, clicks a header twice, and prints what it sees.
-VISITOR = """<iframe src="report.html" onload="
-  const page = this.contentDocument, table = page.querySelector('table');
+VISITOR = """
+  const table = page.querySelector('table');
   const column = (n) => [...table.tBodies[0].rows].map((row) => row.cells[n].textContent);
   const click = () => (table.querySelectorAll('button')[1].click(), column(1));
-  document.body.textContent = JSON.stringify({
+  return ({
     title: page.title, texts: column(0), up: click(), down: click(),
     picture: page.images[0].naturalWidth > 0, card: page.getElementById('card').textContent });
-"></iframe>"""
+"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@needs_chromium
 def test_the_page_works_in_a_browser(made, tmp_path):
-    shutil.copy(made / "report.html", tmp_path)
-    (tmp_path / "visit.html").write_text(VISITOR)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
-    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    command = [
-        "chromium",
-        *flags.split(),
-        f"--user-data-dir={tmp_path}/profile",
-        f"file://{tmp_path}/visit.html",
-    ]
-    page = subprocess.run(command, capture_output=True, check=True, encoding="utf-8").stdout
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", page, re.DOTALL)[1]))
+    seen = visit(made / "report.html", tmp_path, VISITOR)
     numbers = ["-1.5", "1e-07", "2", "3", "9", "10", "inf"]
     assert seen == {
         "title": TEXTS[0],

@@ -52,7 +52,7 @@ def stability(name: str = "google-bert/bert-base-chinese") -> None:
             bundled[n] for n in np.random.default_rng(seed).permutation(len(bundled))[: 4 * len(bundled) // 5]
         ]
         with patch.object(Carrying, "search", return_value=None):
-            verdict = ffnmem.verify(model, facts, controls=controls, seed=seed, samples=19, baselines=False)
+            verdict = ffnmem.verify(model, facts, controls=controls, seed=seed, baselines=False)
         labels[seed] = verdict.labels.set_index("fact")["label"]
         table = pd.DataFrame(labels)
         split = table.apply(lambda row: len(set(row) - {"undecided"}) > 1, axis=1)

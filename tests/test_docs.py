@@ -49,7 +49,7 @@ def test_the_tutorial_runs_on_the_real_model_without_noise(tmp_path):
     NotebookClient(notebook, timeout=None, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = " ".join(output.get("data", {}).get("text/plain", "") for output in outputs)
-    assert "Verdict: " in shown
+    assert "The FFNs at 法国 carry" in shown
     assert "伦敦" in shown
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert (tmp_path / "france.pdf").stat().st_size > 5000

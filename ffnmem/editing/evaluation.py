@@ -113,6 +113,11 @@ def _evaluations(
         alike = pd.Series([test.wanted.fact.answer == test.rival.fact.answer for test in tests])
         prompts.loc[alike, "success_before"] = True
         prompts.loc[alike, "success_after"] = ~prompts["changed"] | (prompts["rank_after"] == 1)
+        # Nor has an inserted answer. It succeeds only as the top one.
+        inserted = alike & (prompts["kind"] != "neighbor")
+        for when in ("before", "after"):
+            prompts.loc[inserted, f"success_{when}"] = prompts[f"rank_{when}"] == 1
+            prompts.loc[inserted, f"rival_prob_{when}"] = float("nan")
         losses = {"edit": name, "facts": len(group), "loss_before": unedited[texts], "loss_after": loss}
         yield Evaluation(
             prompts,

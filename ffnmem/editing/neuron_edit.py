@@ -115,7 +115,8 @@ def swap_embeddings(model: Model, rewrites: Sequence[Rewrite], located: Located)
 
     changes: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for rewrite in rewrites:
-        swap = _SWAP_IN * direction(rewrite.new_fact) - _SWAP_OUT * direction(rewrite.fact)
+        old = 0.0 if rewrite.insertion else direction(rewrite.fact)
+        swap = _SWAP_IN * direction(rewrite.new_fact) - _SWAP_OUT * old
         for layer, neurons in by_layer(model, located[rewrite.fact.id]).items():
             lengths = torch.zeros(model.n_neurons)
             lengths[neurons] = model.values(layer)[neurons].float().norm(dim=1).cpu()

@@ -19,7 +19,7 @@ from ffnmem.model.screening import Screen
 from ffnmem.splitting import Arguments, seed_for
 
 # The most prompts of each kind that one fact is tested on.
-QUOTAS = {"same_relation": 24, "same_answer": 18, "same_subject": 12, "unrelated": 9}
+QUOTAS = {"same_relation": 24, "same_answer": 18, "same_subject": 27, "unrelated": 9}
 # Controls that the model barely answers have nothing to lose, so they are left out.
 LEAST_PROB = 0.02
 

@@ -121,12 +121,12 @@ def _rivals(pool: Pool, prompt: Prompt, outcome: Outcome) -> list[Prompt] | None
 
 def _other_subjects(pool: Pool, prompt: Prompt) -> list[str]:
     others = islice(pool.related(prompt.fact)["same_relation"], 2 * _OTHER_SUBJECTS)
-    return list(dict.fromkeys(other.subject for other in others if other.subject))
+    return list(dict.fromkeys(other.subject for other in others if other.subject))[:_OTHER_SUBJECTS]
 
 
 def _asked_of(model: Model, prompt: Prompt, subjects: Sequence[str]) -> list[Prompt]:
     asked: list[Prompt] = []
-    for subject in subjects[:_OTHER_SUBJECTS] if prompt.subject else ():
+    for subject in subjects if prompt.subject else ():
         with suppress(ValueError):  # a longer subject may not fit
             asked += encode_fact(model, replace(prompt.alone, against=None).with_subject(subject))
     return asked

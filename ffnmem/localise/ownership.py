@@ -101,8 +101,8 @@ class Erasure:
     def _judged(self, evidence: Evidence, split: int, units: Pairs) -> Iterator[Trial]:
         judging, unseen = evidence.folds[split][1], evidence.unseen
         yield from _zeroed("located", units, {unseen: judging.wordings, **judging.controls}, split)
-        # Random sets are tried on one wording, the same for all, which is enough to rank them.
-        first = judging.wordings[0]
+        # Random sets are tried on the likeliest held-out wording alone, which is enough to rank them.
+        first = judging.wordings[int(np.argmax([own.prob for own in self.pool.outcomes(judging.wordings)]))]
         sizes = read_site(Batch(self.pool.model, [first]), "all")[0].abs().mean(1).cpu().numpy()
         rng = np.random.default_rng(seed_for(self.pool.seed, evidence.fact.id, "chance", split))
         numbers = range(1, self.samples + 1)[split :: len(evidence.folds)]

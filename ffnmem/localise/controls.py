@@ -69,7 +69,7 @@ class Pool:
         for kind, related in self.related(fact).items():
             most = QUOTAS[kind]
             wordings = list(islice(filter(None, map(self.wordings, related)), 3 * most // 2))
-            each = min(3 * most // 2 // max(len(wordings), 1), 4)
+            each = 3 * most // 2 // max(len(wordings), 1)
             turns = [own[turn] for turn in range(each) for own in wordings if turn < len(own)]
             outcomes = dict(zip(turns, self.outcomes(turns), strict=True))
             answered = [prompt for prompt in turns if outcomes[prompt].prob >= LEAST_PROB]

@@ -10,7 +10,7 @@ import ffnmem
 from ffnmem import Section, Verdict
 
 # The larger models take half a minute a fact on one core.
-FACTS = {"bert-base-chinese": 60, "bert-base-cased": 60, "gpt2-medium": 32, "SmolLM2-360M": 24}
+FACTS = {"bert-base-chinese": 60, "bert-base-cased": 60, "gpt2-medium": 24, "SmolLM2-360M": 16}
 CITIES = 40
 QUESTIONS = {
     "known": "Known",

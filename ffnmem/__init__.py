@@ -8,6 +8,6 @@ import lazy_loader
 
 from ffnmem.runs import source as _source  # noqa: F401  (notes the source as it is now, for the keys of runs)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -27,7 +27,7 @@ def command(monkeypatch, capsys, tmp_path):
 def test_probe_says_first_that_the_fact_is_unknown_and_saves_a_report(command, tiny_folder, tmp_path):
     code, printed = command("probe", "法国的首都是", "--model", tiny_folder("bert"))
     assert code == 0
-    assert printed.out.startswith("bert does not know this fact")
+    assert printed.out.startswith("No. The model does not know this fact")
     assert printed.err.splitlines() == [
         "Took the answer 巴黎, the subject 法国 and 8 more wordings from the bundled fact capital/France/zh."
     ]
@@ -74,13 +74,13 @@ def test_probe_refuses_a_subject_that_the_model_cannot_see(tiny, subject, cause)
 
 
 def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp_path):
-    facts = [*planted.FACTS[:6], Fact("[X] likes", "durians", subject="Farmer Zoe", id="odd")]
+    facts = [*planted.FACTS[:18:3], Fact("[X] likes", "durians", subject="Farmer Zoe", id="odd")]
     rows = [(f.id, prompt, f.answer, f.subject, f.relation) for f in facts for prompt in f.prompts]
     table = pd.DataFrame(rows, columns=["id", "prompt", "answer", "subject", "relation"])
     table.to_csv(tmp_path / "facts.csv", index=False)
     code, printed = command("study", "facts.csv", "--model", planted.save(tmp_path / "m"), "--out", "run")
     assert code == 0
-    assert printed.out.startswith("Verdicts on 6 facts: 6 fact-specific")
+    assert printed.out.startswith("Are these 6 facts stored in the FFN weights? Yes for 6,")
     assert "1 more were left out" in printed.out
     assert {path.stem for path in tmp_path.glob("run/figures/*.png")} == {"verdict", "trace"}
 

@@ -154,7 +154,7 @@ def _opening(model: Model, row: pd.Series, said: str, gives: bool, own_answer: b
     if isinstance(said, Refusal):
         return (
             f"{model.name} declines to answer “{row['prompt']}”: it says “{text}”. The answer is scored "
-            "after a start of a reply that the model did not write."
+            "as the first words of a reply, which the model would not write."
         )
     told = f"To “{row['prompt']}”, {model.name} says “{text}”"
     if own_answer:

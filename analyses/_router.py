@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from _common import Study
 from _wording import spread
+from ffnmem.engine.neurons import pairs_by_fact
 
 import ffnmem
 from ffnmem import Fact, Model, Section
 from ffnmem.engine.batches import batches
-from ffnmem.engine.neurons import pairs_by_fact
 from ffnmem.engine.reading import read_site
 from ffnmem.engine.results import prompt_table
 from ffnmem.localise.chance import matched_random

@@ -2,12 +2,12 @@
 
 import pandas as pd
 from _common import Study, launch
+from ffnmem.engine.neurons import pairs_by_fact
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Fact, Model, Section
-from ffnmem.engine.neurons import pairs_by_fact
 from ffnmem.localise.controls import Pool
 from ffnmem.localise.gates import zeroing
 from ffnmem.localise.sentences import NAMES

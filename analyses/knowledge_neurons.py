@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from _common import Study, launch
 from _wording import RELATIONS
+from ffnmem.engine.neurons import as_pairs, change_neurons
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem.engine.batches import run
-from ffnmem.engine.neurons import as_pairs, change_neurons
 from ffnmem.engine.results import prompt_table
 from ffnmem.engine.variants import Variant
 from ffnmem.facts.selection import sample

@@ -1,4 +1,5 @@
 from . import plot as plot
+from .attribution.expert_effects import experts as experts
 from .attribution.ranking import activations as activations
 from .attribution.ranking import attribute as attribute
 from .editing.edits import Edit as Edit
@@ -18,6 +19,7 @@ from .interventions.base import applied as applied
 from .interventions.generation import generate as generate
 from .interventions.grafting import graft as graft
 from .interventions.grafting import grafted as grafted
+from .interventions.holding import HoldRouting as HoldRouting
 from .interventions.knockout import Block as Block
 from .interventions.knockout import knock_out as knock_out
 from .interventions.linear import collapse as collapse

@@ -5,27 +5,85 @@ from contextlib import ExitStack
 import torch
 import transformers as hf
 
-# The list of blocks, and within a block the attention's and the FFN's last projections.
-LLAMA = ("model.layers", "self_attn.o_proj", "mlp.down_proj")
-PATHS = {
-    "gpt2": ("transformer.h", "attn.c_proj", "mlp.c_proj"),
-    "gpt_neox": ("gpt_neox.layers", "attention.dense", "mlp.dense_4h_to_h"),
-    "bloom": ("transformer.h", "self_attention.dense", "mlp.dense_4h_to_h"),
-    "bert": ("bert.encoder.layer", "attention.output.dense", "output.dense"),
-    "roberta": ("roberta.encoder.layer", "attention.output.dense", "output.dense"),
-}
+# What the architectures call the list of blocks, and within a block the attention's and the FFN's last parts.
+BLOCKS = "model.layers model.language_model.layers model.decoder.layers transformer.h gpt_neox.layers"
+BLOCKS += " bert.encoder.layer roberta.encoder.layer"
+ATTENTION = (
+    "self_attn.o_proj self_attn.dense self_attn.out_proj linear_attn.out_proj attn.c_proj attn.out_proj"
+)
+ATTENTION += " attn.attention.out_proj attn.Wo attention.dense self_attention.dense attention.output.dense"
+DOWN = "mlp.down block_sparse_moe.down mlp.down_proj mlp.c_proj mlp.fc_out mlp.fc2 fc2 mlp.Wo"
+DOWN += " mlp.dense_4h_to_h output.dense"
+
+
+def path_in(module, paths):
+    return next(path for path in paths.split() if path in dict(module.named_modules()))
+
+
+class AsDense(torch.nn.Module):
+    """A mixture, or a narrow FFN, as one FFN of `size` neurons: every expert runs on every token."""
+
+    def __init__(self, ffn, size):
+        super().__init__()
+        self.ffn, self.routing = ffn, torch.nn.Identity()
+        self.experts, self.shared, values = self.parts(ffn)
+        self.down = torch.nn.Linear(size, values.shape[1], bias=False)
+        self.down.weight.data = torch.nn.functional.pad(values.T, (0, size - len(values)))
+
+    @staticmethod
+    def parts(ffn):
+        experts = getattr(ffn, "experts", None)
+        shared = getattr(ffn, "shared_expert", getattr(ffn, "shared_experts", None)) if experts else ffn
+        values = [*(experts.down_proj if experts.is_transposed else experts.down_proj.mT)] if experts else []
+        return experts, shared, torch.cat(values + ([shared.down_proj.weight.T] if shared else []))
+
+    def forward(self, x):
+        ffn, experts, shared, parts, bias = self.ffn, self.experts, self.shared, [], 0
+        if experts:
+            _, weights, chosen = (ffn.gate if hasattr(ffn, "gate") else ffn.router)(x[0])
+            routing = self.routing(
+                torch.zeros(x.shape[1], len(experts.down_proj)).scatter(1, chosen, weights)[None]
+            )
+            for number, keys in enumerate(experts.gate_up_proj):
+                both = x @ keys + experts.gate_up_proj_bias[number] if experts.has_bias else x @ keys.T
+                parts.append(experts._apply_gate(both) * routing[..., number, None])
+            bias = routing @ experts.down_proj_bias if experts.has_bias else 0
+        if shared:
+            gain = ffn.shared_expert_gate(x).sigmoid() if hasattr(ffn, "shared_expert_gate") else 1
+            parts.append(gain * shared.act_fn(shared.gate_proj(x)) * shared.up_proj(x))
+        activations = torch.cat(parts, dim=-1)
+        output = self.down(
+            torch.nn.functional.pad(activations, (0, self.down.in_features - activations.shape[-1]))
+        )
+        return (output + bias, None) if experts and experts.has_bias else output + bias
+
+
+def loader_for(config):
+    masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
+    return hf.AutoModelForMaskedLM if masked else hf.AutoModelForCausalLM
 
 
 class Oracle:
     def __init__(self, source):
-        kind = hf.AutoConfig.from_pretrained(source).model_type
-        self.masked = kind in ("bert", "roberta")
-        loader = hf.AutoModelForMaskedLM if self.masked else hf.AutoModelForCausalLM
+        loader = loader_for(hf.AutoConfig.from_pretrained(source))
+        self.masked = loader is hf.AutoModelForMaskedLM
         self.model = loader.from_pretrained(source, attn_implementation="eager", dtype=torch.float32)
-        self.model.eval().requires_grad_(False)
         self.tokenizer = hf.AutoTokenizer.from_pretrained(source)
-        blocks, self.attention, self.down = PATHS.get(kind, LLAMA)
-        self.blocks = self.model.get_submodule(blocks)
+        self.blocks = self.model.get_submodule(path_in(self.model, BLOCKS))
+        self._make_dense()
+        self.model.eval().requires_grad_(False)
+        self.attention, self.down = path_in(self.blocks[-1], ATTENTION), path_in(self.blocks[-1], DOWN)
+
+    def _make_dense(self):
+        name = "block_sparse_moe" if hasattr(self.blocks[0], "block_sparse_moe") else "mlp"
+        ffns = [getattr(block, name, None) for block in self.blocks]
+        routed = any(hasattr(ffn, "experts") for ffn in ffns)
+        if routed or len({getattr(ffn, "intermediate_size", 0) for ffn in ffns}) > 1:
+            ids = torch.arange(5, 15)[None]
+            before, size = self.model(ids).logits, max(len(AsDense.parts(ffn)[2]) for ffn in ffns)
+            for block, ffn in zip(self.blocks, ffns, strict=True):
+                setattr(block, name, AsDense(ffn, size))
+            torch.testing.assert_close(self.model(ids).logits, before, atol=1e-4, rtol=0)
 
     def encode(self, before, answer, after=""):
         """Ids, answer positions and targets for text that is already spaced and ended."""
@@ -40,17 +98,24 @@ class Oracle:
     def hook(self, site, layer, function):
         """Pass a site's (row, position, unit) tensor through `function` until the context ends."""
         block = self.blocks[layer]
+        attention, down = block.get_submodule(path_in(block, ATTENTION)), block.get_submodule(self.down)
+
+        def rows(x):  # OPT's FFN has no axis for them, and Falcon adds to its output in place.
+            return function(x.reshape(1, -1, x.shape[-1])).view(x.shape).clone()
+
         if site in ("neurons", "channels"):
-            module = block.get_submodule(self.down if site == "neurons" else self.attention)
-            return module.register_forward_pre_hook(lambda _, inputs: (function(inputs[0]),))
+            module = down if site == "neurons" else attention
+            return module.register_forward_pre_hook(lambda _, inputs: (rows(inputs[0]),))
+        ffn = block.get_submodule(self.down.rpartition(".")[0])
         module = {
             "embedding": self.model.get_input_embeddings(),
-            "attention": block.get_submodule(self.attention),
-            "ffn": block.get_submodule(self.down),
+            "attention": attention,
+            "routing": getattr(ffn, "routing", None),
+            "ffn": ffn if isinstance(ffn, AsDense) else down,
             "residual": block,
         }[site]
         return module.register_forward_hook(
-            lambda _, __, out: (function(out[0]), *out[1:]) if isinstance(out, tuple) else function(out)
+            lambda _, __, out: (rows(out[0]), *out[1:]) if isinstance(out, tuple) else rows(out)
         )
 
     def log_probs(self, ids, answer, hooks=()):

@@ -9,23 +9,11 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 import ffnmem
 from ffnmem.facts.corpus import bundled_corpus
 from ffnmem.facts.wording import fill
+from tests.architectures import BLOCK, CONFIGS, CONTEXT, GROUPED, SIZE  # noqa: F401
+from tests.oracle import loader_for
 
-CONTEXT = 128
-SIZE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "initializer_range": 0.2}
-BLOCK = {**SIZE, "intermediate_size": 48, "max_position_embeddings": CONTEXT}
-GROUPED = {**BLOCK, "num_key_value_heads": 2, "head_dim": 8}
-CONFIGS = {
-    "gpt2": (hf.GPT2Config, {**SIZE, "n_inner": 48, "n_positions": CONTEXT}),
-    "gpt_neox": (hf.GPTNeoXConfig, BLOCK),
-    "llama": (hf.LlamaConfig, GROUPED),
-    "qwen2": (hf.Qwen2Config, GROUPED),
-    "qwen3": (hf.Qwen3Config, GROUPED),
-    "gemma2": (hf.Gemma2Config, {**GROUPED, "sliding_window": 4, "final_logit_softcapping": 5.0}),
-    "bloom": (hf.BloomConfig, SIZE),
-    "bert": (hf.BertConfig, BLOCK),
-    "roberta": (hf.RobertaConfig, {**BLOCK, "max_position_embeddings": CONTEXT + 2}),
-}
-ARCHITECTURES = list(CONFIGS)
+# The quick tests' sample. `tests/architectures.py` has them all.
+ARCHITECTURES = ["gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "gemma2", "bloom", "bert", "roberta"]
 MASKED = ["bert", "roberta"]
 
 
@@ -66,7 +54,7 @@ def tokenizer_for(architecture):
     if architecture == "bert":
         return _word_piece()
     tokenizer = Tokenizer.from_str(_byte_level())
-    if architecture == "roberta":
+    if architecture in ("roberta", "xlm_roberta", "modernbert"):
         tokenizer.post_processor = processors.RobertaProcessing(
             ("</s>", 2), ("<s>", 0), add_prefix_space=False
         )
@@ -81,12 +69,15 @@ def save(architecture, folder, **settings):
     tokenizer = tokenizer_for(architecture)
     kind, size = CONFIGS[architecture]
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    config = kind(**{**size, **ids, "vocab_size": len(tokenizer) + 1, **settings})
+    text = {**ids, "vocab_size": len(tokenizer) + 1, **settings}
+    options = {**size, "text_config": size["text_config"] | text} if "text_config" in size else size | text
+    config = hf.AutoConfig.for_model(kind, **options)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        loader = hf.AutoModelForMaskedLM if architecture in MASKED else hf.AutoModelForCausalLM
+        loader = hf.AutoModelForImageTextToText if "text_config" in size else loader_for(config)
         model = loader.from_config(config)
-        for weight in model.parameters():
+        scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for weight in (*model.parameters(), *scalars):
             if weight.ndim == 1:
                 weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from _common import Study
+from ffnmem.engine.neurons import change_neurons
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -15,7 +16,6 @@ import ffnmem
 from _anatomy.claim import CHINESE, ENGLISH, Claim, Models, language_of, short
 from ffnmem import Model
 from ffnmem.engine.batches import run
-from ffnmem.engine.neurons import change_neurons
 from ffnmem.engine.variants import Read, Variant
 from ffnmem.localise.chance import matched_random
 from ffnmem.memories.contrast import read_words

@@ -62,7 +62,7 @@ def _left_sums(batch: Batch[Prompt], request: Request, steps: int) -> Iterator[I
 
 def _adaptive(batch: Batch[Prompt], request: Request, clean: Sequence[Outcome]) -> list[Integral]:
     """All the prompts refine in step, so that each round is one batch."""
-    noise = min(_NOISE * torch.finfo(batch.model.dtype).eps, _MOST_NOISE)
+    noise = min(_NOISE * torch.finfo(batch.model.arithmetic).eps, _MOST_NOISE)
     rules = {}
     for prompt, outcome in zip(batch.prompts, clean, strict=True):
         ends = [_point(request, 1.0, outcome, product) for product in outcome.products]

@@ -21,6 +21,7 @@ _STATES_AT_A_TIME = 150
 def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """log p(answer | h + a·v) − log p(answer | h), in nats, where h is the stream before the FFN."""
     model, scores = batch.model, []
+    model.require("parts", "logprob_increase")
     sides = Batch(model, [replace(side) for prompt in batch.prompts for side in prompt.sides])
     read = iter(read_sites(sides, "answer", "neurons", "middle", "ffn"))
     with model.network.running():
@@ -36,7 +37,8 @@ def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
 
 
 def _increase(model: Model, prompt: Prompt, seen: States, wanted: Bool[Tensor, "layer neuron"]) -> Tensor:
-    increase = torch.full_like(seen["neurons"], torch.nan)
+    increase = torch.zeros_like(seen["neurons"])
+    wanted = wanted & seen["neurons"].any(1)  # A silent neuron adds nothing.
     # The head is slow on a few states, so layers with few wanted neurons share a call.
     together = max(1, _STATES_AT_A_TIME // (1 + int(wanted.sum(1).max())))
     for start, (place, target) in product(range(0, model.n_layers, together), enumerate(prompt.targets)):
@@ -52,10 +54,10 @@ def _states(
     model: Model, seen: States, layer: int, place: int, wanted: Bool[Tensor, " neuron"]
 ) -> Float[Tensor, "state model"]:
     """The block's output with no neuron's part in it, and then with each wanted neuron's alone."""
-    parts = seen["neurons"][layer, place, wanted, None] * model.values(layer)[wanted]
+    parts = seen["neurons"][layer, place, wanted, None] * model.values(layer, wanted.nonzero()[:, 0])
     parts = torch.cat([parts.new_zeros(1, model.d_model), parts])
     terms = (seen["middle"][layer, place], parts, seen["ffn"][layer, place])
-    return stream_with(model, layer, *(term.to(model.dtype) for term in terms))
+    return stream_with(model, layer, *(term.to(model.arithmetic) for term in terms))
 
 
 def _read(model: Model, states: Float[Tensor, "state model"], target: int) -> Float[Tensor, " state"]:

@@ -24,7 +24,7 @@ from ffnmem.model.places import At, as_place
 from ffnmem.model.prompts import Prompt, encode
 from ffnmem.model.scope import isolated
 from ffnmem.splitting import splits
-from ffnmem.units import Kind, Neurons, Units, count, for_facts
+from ffnmem.units import Kind, Neurons, Units, count, for_facts, unit_columns
 from ffnmem.validation import check_choice, check_result
 
 METHODS: dict[str, Callable[[Batch[Prompt], Request], list[Scores]]] = {
@@ -112,4 +112,4 @@ def _best(model: Model, prompt: Prompt, scores: Scores, request: Request) -> dic
     numbers = {
         name: t.expand_as(scores.score).cpu().numpy()[index].astype(float) for name, t in tensors.items()
     }
-    return {**columns, "layer": layer, request.kind: neuron, **numbers}
+    return {**columns, **unit_columns(model, request.kind, np.column_stack([layer, neuron])), **numbers}

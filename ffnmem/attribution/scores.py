@@ -12,7 +12,7 @@ from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.places import At
 from ffnmem.model.prompts import Prompt
-from ffnmem.units import Kind, Units, count
+from ffnmem.units import Kind, Units, existing
 from ffnmem.validation import check_count, check_repeats
 
 
@@ -73,7 +73,7 @@ class Request:
         return [(position,) for position in positions] if self.by_position else [positions]
 
     def wanted(self, model: Model, prompt: Prompt) -> Bool[Tensor, "layer place neuron"]:
-        wanted = torch.full((model.n_layers, 1, count(model, self.kind)), self.neurons is None)
+        wanted = torch.from_numpy(existing(model, self.kind) & (self.neurons is None))[:, None]
         if self.neurons is not None:
             layer, neuron = torch.from_numpy(self.neurons.of(prompt.fact)).T
             wanted[layer, 0, neuron] = True

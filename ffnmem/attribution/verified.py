@@ -30,7 +30,7 @@ def verified(batch: Batch[Prompt], request: Request) -> list[Scores]:
         large = _best(request.pooled(a.abs() * slope.norm(dim=-1, keepdim=True)), wanted, count // 4)
         chosen.append(_best(estimate.masked_fill(large, torch.inf), wanted, count))
         screens.append((a, {"estimate": estimate}))
-    falls = zero_each(batch, request, chosen)
+    falls = zero_each(batch, request, chosen, [a for a, _ in screens])
     return [Scores(a, fall, columns) for (a, columns), fall in zip(screens, falls, strict=True)]
 
 

@@ -38,12 +38,14 @@ def read_answers(
         torch.log_softmax(log_probs, -1, out=log_probs)
         chosen = log_probs.gather(1, targets)
         if chosen.isnan().any():
-            raise ValueError(f"{model.name} overflowed in {model.dtype} and gave NaN. Load it in float32.")
+            raise ValueError(
+                f"{model.name} gave NaN: a weight or an intervention is too large or not finite."
+            )
 
         logprob = chosen.flatten().tolist()
         if ranks:
             best = log_probs.max(1).indices
-            # In half precision tokens tie, and only the one that is predicted has rank 1.
+            # Tokens can tie, and only the one that is predicted has rank 1.
             ahead = (log_probs > chosen).sum(1, dtype=torch.int32).maximum(best != targets[:, 0])
             rank, top = (ahead + 1).tolist(), best.tolist()
         end, own_slopes = 0, []

@@ -21,6 +21,7 @@ from ffnmem.engine.kv_cache import Trunk
 from ffnmem.engine.memory import batch_tokens, pass_tokens
 from ffnmem.engine.sides import combined, other_variants
 from ffnmem.engine.variants import Change, Cut, Outcome, Read, Variant
+from ffnmem.model.experts import Routed
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Passage
@@ -92,7 +93,7 @@ class Batch(Generic[P]):
 
     def keep_trunk(self) -> None:
         """Run the unchanged passes now. `run` does so itself if they pay within that one call."""
-        if self._trunk is None:
+        if self._trunk is None and self.model.shares_layers:
             trunk = Trunk(len(self._sides), max(map(len, self._sides)))
             with self.model.network.running():
                 for group in _passes(self.model, _unchanged(self._sides), gradient=False):
@@ -116,9 +117,14 @@ class Batch(Generic[P]):
         return saved > depth * (sum(map(len, self._sides)) + _pass_cost(self.model) // 2)
 
 
-def batches(model: Model, prompts: Iterable[P], description: str = "Running the model") -> Iterator[Batch[P]]:
-    """Consecutive prompts, as many at a time as fit in the budget with every neuron's value and gradient."""
-    most = batch_tokens(model)
+def batches(
+    model: Model, prompts: Iterable[P], description: str = "Running the model", *, every_neuron: bool = True
+) -> Iterator[Batch[P]]:
+    """Consecutive prompts, as many at a time as fit in the budget with every neuron's value and gradient.
+
+    Without `every_neuron`, a mixture of experts has room only for the neurons that fire.
+    """
+    most = batch_tokens(model, every_neuron)
     group: list[P] = []
     rows = longest = 0
     with progress(description, len(prompts) if isinstance(prompts, Sized) else None) as advance:
@@ -146,7 +152,7 @@ def run(
     for variant in variants:
         by_prompt.setdefault(variant.prompt, []).append(variant)
     outcomes: dict[Variant, Outcome] = {}
-    for batch in batches(model, sorted(by_prompt, key=len)):
+    for batch in batches(model, sorted(by_prompt, key=len), every_neuron=False):
         own = [variant for prompt in batch.prompts for variant in by_prompt[prompt]]
         results = batch.run(own, gradient=gradient, ranks=ranks, distribution=distribution)
         outcomes.update(zip(own, results, strict=True))
@@ -167,13 +173,16 @@ def scan(
     """
     layers = sorted(set(range(model.n_layers) if layers is None else layers))
 
-    def show(rows: Sequence[P], layer: int, x: Tensor) -> None:
-        observe(rows, layer, x.view(len(rows), -1, x.shape[-1]))
+    def show(rows: Sequence[P], layer: int, x: Tensor | Routed) -> None:
+        x = x.dense() if isinstance(x, Routed) else x
+        observe(rows, layer, x.view(len(rows), -1, x.shape[-1]).to(model.device))
         if layer == layers[-1]:
             raise _Seen
 
-    for batch in batches(model, prompts, "Reading text"):
-        for group in _passes(model, _unchanged(batch.prompts), gradient=False):
+    for batch in batches(model, prompts, "Reading text", every_neuron=False):
+        for group in _passes(
+            model, _unchanged(batch.prompts), gradient=False, every_neuron=site == "neurons"
+        ):
             rows = [batch.prompts[branch.prompt] for branch in group]
             with model.network.running(), suppress(_Seen):
                 Pass(model, group).forward(
@@ -189,11 +198,13 @@ def _pass_cost(model: Model) -> int:
     return _PASS_COST["cpu" if model.device.type == "cpu" else "gpu"]
 
 
-def _passes(model: Model, branches: list[Branch], gradient: bool) -> Iterator[list[Branch]]:
+def _passes(
+    model: Model, branches: list[Branch], gradient: bool, every_neuron: bool = False
+) -> Iterator[list[Branch]]:
     """Group branches of like width. A pass ends when it is full, or its padding costs more than another."""
     if not branches:
         return
-    most = pass_tokens(model, max(len(branch.variant.prompt) for branch in branches), gradient)
+    most = pass_tokens(model, max(len(branch.variant.prompt) for branch in branches), gradient, every_neuron)
     pass_cost = _pass_cost(model)
     group: list[Branch] = []
     padding = 0

@@ -14,7 +14,7 @@ from ffnmem.engine.batches import run
 from ffnmem.engine.memory import cached_tokens
 from ffnmem.engine.packing import Layout, Spans
 from ffnmem.engine.taps import Taps
-from ffnmem.engine.variants import Variant, in_force, within
+from ffnmem.engine.variants import Change, Variant, in_force, within
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import overriding
@@ -33,6 +33,7 @@ def continuations(
     """
     if model.masked:
         return _fill_masks(model, prompts)
+    model.require("generation", "Writing text")
     sizes = [prompt.answer[0] + 1 if prompt.answer else len(prompt) for prompt in prompts]
     lengths = np.minimum(length, model.vocabulary.context - np.array(sizes, dtype=int) + 1)
     # Each prompt as it will be: the positions that predict the new tokens are its answer's.
@@ -78,19 +79,26 @@ def _write(
     )
     steps, ends = [in_force(model, prompt) for prompt in prompts], model.end_tokens
     texts: list[list[int]] = [[] for _ in prompts]
+    if any(isinstance(step, Change) and step.site == "routing" for own in steps for step in own):
+        raise ValueError("Routing can't be held while the model writes: new tokens have none to be held at.")
+    # Given a count and not an index, Gemma 4 would hide the other positions from its last layers' hooks.
+    last = torch.tensor([-1])
     cache, start, writing = None, 0, set(range(len(prompts)))
     for step, stop in enumerate(range(width, columns.shape[1] + 1)):
         spans = Spans(numbers, start - padding, lengths, stop - start)
-        rows, taps = Layout(spans, device, numbers, positions[:, start:stop], positions[:, :stop]), Taps()
+        rows, taps = (
+            Layout(spans, device, numbers, positions[:, start:stop], positions[:, :stop]),
+            Taps(model),
+        )
         for row in writing:
             taps.add(row, within(steps[row], start - padding[row], stop - padding[row]))
         hooks = [hook for layer in list(taps.sites) for hook in taps.hooks(layer, rows)]
         cutting = ((network.blocks[layer], partial(_cut, model, taps, rows, layer)) for layer in taps.cuts)
         with network.hooks(hooks), overriding(cutting):
             inputs = {"input_ids": ids, "attention_mask": real[:, :stop], "position_ids": rows.positions}
-            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=last)
         # A head may be padded past the tokenizer's last token.
-        logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float()
+        logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float().to(device)
         ids = logits.argmax(1, keepdim=True) if draws is None else _draw(logits, draws[:, step])
         cache, start, tokens = output.past_key_values, stop, ids.flatten().tolist()
         writing = {row for row in writing if step < len(prompts[row].answer) and tokens[row] not in ends}

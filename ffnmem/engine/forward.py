@@ -43,7 +43,7 @@ def embed(model: Model, prompts: Sequence[Passage]) -> tuple[Float[Tensor, "row 
     noise = None
     if any(prompt.noise is not None for prompt in prompts):
         size = model.network.hf.get_input_embeddings().weight.shape[1]
-        noise = torch.zeros(*ids.shape, size, dtype=model.dtype, device=model.device)
+        noise = torch.zeros(*ids.shape, size, dtype=model.arithmetic, device=model.device)
         for row, prompt in enumerate(prompts):
             if prompt.noise is not None:
                 noise[row, : len(prompt)] = prompt.noise
@@ -63,7 +63,7 @@ class Pass:
             [(b.prompt, b.start, len(b.variant.prompt)) for b in self.branches]
         ).T
         self.spans = Spans(prompt, start, length, int((length - start).max()))
-        self.taps = Taps()
+        self.taps = Taps(model)
         for number, branch in enumerate(self.branches):
             variant = branch.variant
             self.taps.add(number, (*variant.changes, *variant.cuts), variant.reads)
@@ -105,6 +105,8 @@ class Pass:
         network = self.model.network
         call = rows.call(plain, hidden.dtype, causal=not network.masked)
         call["attention_mask"] = self.taps.mask(layer, rows, call["attention_mask"])
+        if layer in network.recurrent:  # It runs from left to right, so the padding affects no real token.
+            call["attention_mask"] = None
         if self.fill and self.model.shares_prefix:
             call[network.cache_argument] = PrefixCache(self.fill, layer, rows, filling=True)
         elif self.trunk and rows.prefix:
@@ -136,7 +138,7 @@ class Pass:
         outputs = [tap.output for tap in taps]
         gradients = torch.autograd.grad(hidden, outputs, gradient, materialize_grads=True)
         by_tap = dict(zip(map(id, taps), gradients, strict=True))
-        self._hand_out("gradients", lambda tap: tap.per_read(by_tap[id(tap)]))
+        self._hand_out("gradients", lambda tap: tap.gradients(by_tap[id(tap)]))
 
     def reading(self) -> list[Tap]:
         return [tap for sites in self.taps.sites.values() for tap in sites.values() if tap.reads]

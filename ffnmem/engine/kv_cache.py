@@ -21,7 +21,7 @@ class Trunk:
         if (name, layer) not in self._stored:
             shape = (self._shape[0], *x.shape[1:-2], self._shape[1], x.shape[-1])
             self._stored[name, layer] = x.new_zeros(shape)
-        self._stored[name, layer][prompts, ..., : x.shape[-2], :] = x
+        self._stored[name, layer][prompts.to(x.device), ..., : x.shape[-2], :] = x
 
     def inputs(
         self, layer: int, prompts: Int[Tensor, " variant"], positions: Int[Tensor, "variant token"]
@@ -29,7 +29,8 @@ class Trunk:
         return self._stored["input", layer][prompts[:, None], positions]
 
     def prefix(self, name: str, layer: int, rows: Rows) -> Float[Tensor, "row head prefix channel"]:
-        return self._stored[name, layer][:, :, : rows.prefix].index_select(0, rows.prompt)
+        kept = self._stored[name, layer]
+        return kept[:, :, : rows.prefix].index_select(0, rows.prompt.to(kept.device))
 
 
 class PrefixCache:

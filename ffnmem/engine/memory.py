@@ -14,9 +14,9 @@ def room_for(model: Model, floats: int) -> int:
     return max(1, model.memory // (4 * floats))
 
 
-def batch_tokens(model: Model) -> int:
-    """Tokens whose unchanged pass can be kept, with every neuron's value and gradient."""
-    return room_for(model, 2 * model.n_layers * (3 * model.d_model + 2 * model.n_neurons))
+def batch_tokens(model: Model, every_neuron: bool = True) -> int:
+    """Tokens whose unchanged pass can be kept, with the value and gradient of each neuron that counts."""
+    return room_for(model, 2 * model.n_layers * (3 * model.d_model + 2 * _neurons(model, every_neuron)))
 
 
 def cached_tokens(model: Model) -> int:
@@ -24,9 +24,9 @@ def cached_tokens(model: Model) -> int:
     return room_for(model, 2 * 3 * model.n_layers * model.d_model)
 
 
-def pass_tokens(model: Model, longest: int, gradient: bool) -> int:
+def pass_tokens(model: Model, longest: int, gradient: bool, every_neuron: bool = False) -> int:
     """Tokens in one pass, which for a `gradient` holds every layer's working tensors at once."""
-    per_token = 4 * model.n_neurons + 12 * model.d_model + 3 * model.n_heads * longest
+    per_token = 4 * _neurons(model, every_neuron) + 12 * model.d_model + 3 * model.n_heads * longest
     most = room_for(model, 2 * per_token * (model.n_layers if gradient else 1))
     return min(most, _CPU_TOKENS) if model.device.type == "cpu" else most
 
@@ -34,4 +34,10 @@ def pass_tokens(model: Model, longest: int, gradient: bool) -> int:
 def logit_rows(model: Model) -> int:
     """Positions that go through the vocabulary head together."""
     budget = _CPU_LOGIT_BYTES if model.device.type == "cpu" else model.memory // 8
-    return max(_FEWEST_LOGIT_ROWS, budget // (4 * model.network.hf.config.vocab_size))
+    return max(_FEWEST_LOGIT_ROWS, budget // (4 * model.network.hf.config.get_text_config().vocab_size))
+
+
+def _neurons(model: Model, every: bool) -> int:
+    """A token's neurons in one layer. Of a mixture, only those that fire are held unless they are read."""
+    mixtures = model.network.mixtures.values()
+    return model.n_neurons if every or not model.n_experts else max(one.n_active for one in mixtures)

@@ -84,13 +84,15 @@ class Rows(Layout):
         if plain.get("position_embeddings") is not None:
             call["position_embeddings"] = tuple(map(self._place, plain["position_embeddings"]))
         if plain.get("alibi") is not None:
-            slopes = plain["alibi"].unflatten(0, (len(plain["attention_mask"]), -1))[0, :, 0]
-            call["alibi"] = slopes[:, self.key_positions].transpose(0, 1).flatten(0, 1)[:, None]
+            alibi = plain["alibi"]  # BLOOM's has rows and heads in one axis, and Falcon's in two.
+            slopes = alibi.reshape(len(plain["attention_mask"]), -1, alibi.shape[-1])[0]
+            placed = slopes[:, self.key_positions].transpose(0, 1)[:, :, None]
+            call["alibi"] = placed.flatten(0, 1) if alibi.ndim == 3 else placed
         return call
 
     def _place(self, plain: Tensor) -> Tensor:
         if id(plain) not in self._placed:
-            self._placed[id(plain)] = plain[0][self.positions]
+            self._placed[id(plain)] = plain[0].to(self.device)[self.positions]
         return self._placed[id(plain)]
 
     def _visible(self) -> Bool[Tensor, "row query key"]:
@@ -108,11 +110,12 @@ class Rows(Layout):
         if id(plain) not in self._masks:
             queries, keys = self.positions[:, :, None], self.key_positions[:, None]
             unseen = self._unseen | (keys > queries) if causal else self._unseen
-            if plain is not None:
-                allowed = plain[0, 0] if plain.dtype == torch.bool else plain[0, 0] == 0
-                unseen = unseen | ~allowed[queries, keys]
-            mask = torch.zeros(unseen.shape, dtype=dtype, device=self.device)
-            self._masks[id(plain)] = mask.masked_fill_(unseen, torch.finfo(dtype).min)[:, None]
+            if plain is None or plain.dtype == torch.bool:
+                unseen = unseen if plain is None else unseen | ~plain[0, 0][queries, keys]
+                mask = torch.zeros(unseen.shape, dtype=dtype, device=self.device)[:, None]
+            else:  # Falcon's holds each head's ALiBi bias too.
+                mask = plain[0][:, queries, keys].transpose(0, 1).to(dtype)
+            self._masks[id(plain)] = mask.masked_fill_(unseen[:, None], torch.finfo(dtype).min)
         return self._masks[id(plain)]
 
 

@@ -3,34 +3,35 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformer_lens.model_bridge.generalized_components import NormalizationBridge
 
-from ffnmem.engine.unembedding import norm_after_ffn
 from ffnmem.engine.variants import SITES
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.scope import overriding
+from ffnmem.model.scope import hooking, overriding
 
 
 @contextmanager
 def relevance_rules(model: Model) -> Iterator[None]:
     """Hold each norm's scale and each nonlinearity's gain, and give each side of a gate half."""
+    model.require("gating", "relp")
     network = model.network
     sides: tuple[Site, ...] = ("gate", "up") if network.gated else ("up",)
     inputs: dict[Site, Tensor] = {}
     hooks: dict[Site, Any] = {site: partial(inputs.__setitem__, site) for site in sides} | {
         "neurons": lambda y: _linear_in(y, *inputs.values())
     }
+    dense = [layer for layer in range(model.n_layers) if layer not in network.mixtures]
     with (
         _held_norms(model),
-        network.hooks((s, n, hook) for s, hook in hooks.items() for n in range(model.n_layers)),
+        network.hooks((site, layer, hook) for site, hook in hooks.items() for layer in dense),
+        overriding((mixture.product, _linear_in) for mixture in network.mixtures.values()),
     ):
         yield
 
@@ -38,8 +39,10 @@ def relevance_rules(model: Model) -> Iterator[None]:
 @contextmanager
 def direct_paths(model: Model) -> Iterator[None]:
     """Hold each norm's scale, and let no gradient through attention or through a later neuron."""
-    hooks = ((site, layer, Tensor.detach) for site in SITES.values() for layer in range(model.n_layers))
-    with _held_norms(model), model.network.hooks(hooks):
+    network, layers, detach = model.network, range(model.n_layers), methodcaller("detach")
+    hooks = ((site, layer, detach) for site in SITES.values() for layer in layers)
+    sides = ((side, detach) for side in map(network.side_input, layers) if side is not None)
+    with _held_norms(model), network.hooks(hooks), hooking(sides):
         yield
 
 
@@ -54,26 +57,36 @@ def stream_with(
 
     Gemma 2 and OLMo 2 normalise what the FFN adds, here by the scale of the whole. BERT normalises the sum.
     """
-    norm = norm_after_ffn(model, layer)
-    if norm is None:
-        return before + part
-    if model.masked:
-        return norm(before + part)
-    return before + norm(part) * (_scale(model, norm, part) / _scale(model, norm, whole)).to(part.dtype)
+    wiring = model.network.wiring[layer]
+    if (norm := wiring.norm) is None:
+        return before + wiring.scale * part
+    if wiring.post_norm:
+        return norm(before + part).to(before.device)
+    gain = wiring.scale * _scale(model, norm, part) / _scale(model, norm, whole)
+    return before + norm(part).to(before.device) * gain
 
 
 @contextmanager
 def _held_norms(model: Model) -> Iterator[None]:
-    """Also holds the gain of the GELU in a masked model's head."""
+    """Also holds the routing weights, and the gain of the GELU in a masked model's head."""
 
-    def hold(norm: Any, x: Tensor) -> Tensor:
-        y, scale, bias = type(norm).forward(norm, x), _scale(model, norm, x), getattr(norm, "bias", None)
+    def hold(norm: Any, x: Tensor, *gate: Tensor) -> Tensor:
+        x = x.to(next(norm.parameters(), x).device)
+        y, scale, bias = (
+            type(norm).forward(norm, x, *gate),
+            _scale(model, norm, x),
+            getattr(norm, "bias", None),
+        )
         # This is zero, and its gradient cancels what flows through the norm's own scale.
         return y + (y if bias is None else y - bias).detach() * (scale / scale.detach() - 1).to(y.dtype)
 
-    modules = torch.nn.Module.modules(model.network.hf)
-    norms = [module.original_component for module in modules if isinstance(module, NormalizationBridge)]
-    with model.network.running(), _HeldGelu(), overriding((norm, partial(hold, norm)) for norm in norms):
+    network = model.network
+    with (
+        network.running(),
+        _HeldGelu(),
+        overriding((norm, partial(hold, norm)) for norm in network.norms),
+        network.hooks(("routing", layer, Tensor.detach) for layer in network.mixtures),
+    ):
         yield
 
 
@@ -92,7 +105,8 @@ def _scale(model: Model, norm: Any, x: Tensor) -> Tensor:
     x = x.float()
     if "RMS" not in type(norm).__name__:
         x = x - x.mean(-1, keepdim=True)
-    return (x.square().mean(-1, keepdim=True) + model.bridge.cfg.eps).sqrt()
+    eps = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", model.bridge.cfg.eps)
+    return (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
 def _linear_in(y: Tensor, *factors: Tensor) -> Tensor:

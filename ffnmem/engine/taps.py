@@ -1,19 +1,22 @@
 """Make all of a pass's changes and reads at one site and layer, in a few tensor operations."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.engine.packing import Layout
 from ffnmem.engine.variants import Change, Cut, Read, Step
+from ffnmem.model.experts import Routed
+from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.scope import Hook
 
 
 @dataclass
@@ -22,53 +25,89 @@ class Tap:
 
     stages: dict[int, list[tuple[int, Change]]] = field(default_factory=dict)
     reads: list[tuple[int, int, Read]] = field(default_factory=list)
+    _routed: Routed | None = None
 
-    def __call__(self, rows: Layout, in_place: bool, x: Tensor) -> Tensor:
+    def __call__(self, rows: Layout, in_place: bool, x: Tensor | Routed) -> Tensor | Routed:
+        self._home = rows.device
+        if isinstance(x, Routed):
+            return self._on_routed(rows, x)
         flat = x.reshape(-1, x.shape[-1])
         if self.stages and not in_place:
             flat = flat.clone()
-        for stage in sorted({0, *self.stages}):
-            if stage == 0 and self.reads:
-                self._tokens = rows.tensor(_tokens(rows, [(v, read) for v, _, read in self.reads]))
-                self.values = self.per_read(flat.detach())
-            changes = self.stages.get(stage, ())
-            _change_whole(flat, rows, [(v, c) for v, c in changes if c.units is None])
-            _change_units(flat, rows, [(v, c) for v, c in changes if c.units is not None])
+        self._act(rows, flat, lambda tokens: flat.detach().index_select(0, tokens))
         if self.reads and torch.is_grad_enabled():
             self.output = flat = flat if flat.requires_grad else flat.detach().requires_grad_()
         return flat.view(x.shape)
 
-    def per_read(self, flat: Float[Tensor, "token unit"]) -> Sequence[Float[Tensor, "position unit"]]:
-        return (
-            flat.index_select(0, self._tokens).float().split([len(read.positions) for *_, read in self.reads])
-        )
+    def _on_routed(self, rows: Layout, routed: Routed) -> Routed:
+        """A shift gives a neuron an activation even where its expert isn't chosen, so it needs a column."""
+        every = np.arange(routed.size)
+        for changes in self.stages.values():
+            changes[:] = [
+                (v, replace(c, units=every) if c.units is None and c.shift is not None else c)
+                for v, c in changes
+            ]
+        if self.stages:
+            shifted = [c.units for changes in self.stages.values() for _, c in changes if c.shift is not None]
+            routed = routed.admit(_on(routed.x, np.unique(np.concatenate([every[:0], *shifted]))))
+        self._routed = routed
+        self._act(rows, routed.x, routed.dense)
+        if self.reads and torch.is_grad_enabled():
+            width = routed.ffn.all_values()[0].shape[1]
+            self.output = routed.x.new_zeros(len(routed.x), width).requires_grad_()
+            return replace(routed, probe=self.output if routed.probe is None else routed.probe + self.output)
+        return routed
+
+    def _act(self, rows: Layout, flat: Float[Tensor, "token unit"], read: Callable[[Tensor], Tensor]) -> None:
+        for stage in sorted({0, *self.stages}):
+            if stage == 0 and self.reads:
+                self._tokens = _on(flat, _tokens(rows, [(v, read) for v, _, read in self.reads]))
+                self.values = self._per_read(read(self._tokens))
+            changes = self.stages.get(stage, ())
+            _change_whole(flat, rows, [(v, c) for v, c in changes if c.units is None])
+            _change_units(flat, rows, [(v, c) for v, c in changes if c.units is not None], self._routed)
+
+    def gradients(self, flat: Float[Tensor, "token unit"]) -> Sequence[Float[Tensor, "position unit"]]:
+        """Each read's gradient, from that in `output`."""
+        own = flat.index_select(0, self._tokens)
+        if (routed := self._routed) is not None:
+            own = F.pad(routed.ffn.slopes(own), (0, routed.size - routed.ffn.width))
+        return self._per_read(own)
+
+    def _per_read(self, own: Float[Tensor, "token unit"]) -> Sequence[Float[Tensor, "position unit"]]:
+        return own.to(self._home, torch.float32).split([len(read.positions) for *_, read in self.reads])
 
 
 class Taps:
     """All that a pass changes, reads and cuts, by layer."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self.sites: dict[int, dict[Site, Tap]] = defaultdict(lambda: defaultdict(Tap))
         self.cuts: dict[int, list[tuple[int, Cut]]] = defaultdict(list)
 
     def add(self, variant: int, steps: Iterable[Step], reads: Sequence[Read] = ()) -> None:
         for step in steps:
             if isinstance(step, Cut):
+                recurrent = self.model.network.recurrent
+                if step.layer in recurrent or not recurrent:
+                    self.model.require("cuts", "Blocking attention")
                 self.cuts[step.layer].append((variant, step))
             elif len(step.positions):
                 self.sites[step.layer][step.site].stages.setdefault(step.stage, []).append((variant, step))
         for place, read in enumerate(reads):
             self.sites[read.layer][read.site].reads.append((variant, place, read))
 
-    def hooks(self, layer: int, rows: Layout) -> list[tuple[Site, int, Hook]]:
+    def hooks(self, layer: int, rows: Layout) -> list[tuple[Site, int, Any]]:
         in_place = not torch.is_grad_enabled()
         taps = self.sites[layer].items()
         return [(site, layer, partial(tap, rows, in_place and site == "neurons")) for site, tap in taps]
 
-    def mask(self, layer: int, rows: Layout, mask: Float[Tensor, "row 1 query key"]) -> Tensor:
+    def mask(self, layer: int, rows: Layout, mask: Float[Tensor, "row head query key"]) -> Tensor:
         """Cuts go through the mask, because changing the attention pattern does nothing on BERT."""
         if not (cuts := self.cuts[layer]):
             return mask
+        mask = mask.to(rows.device)
         tokens = rows.tensor(_tokens(rows, cuts))
         blocked = np.zeros((len(cuts), rows.spans.length.max()), dtype=bool)
         for number, (_, cut) in enumerate(cuts):
@@ -79,8 +118,14 @@ class Taps:
         hidden = sources.gather(1, keys) & (keys != rows.positions.flatten()[tokens, None])
         token, key = hidden.nonzero(as_tuple=True)
         mask = mask.clone(memory_format=torch.contiguous_format)
-        mask.view(-1, mask.shape[-1])[tokens[token], key] = torch.finfo(mask.dtype).min
+        mask[tokens[token] // mask.shape[2], :, tokens[token] % mask.shape[2], key] = torch.finfo(
+            mask.dtype
+        ).min
         return mask
+
+
+def _on(like: Tensor, indices: np.ndarray) -> Tensor:
+    return torch.as_tensor(indices, dtype=torch.long, device=like.device)
 
 
 def _tokens(rows: Layout, requests: Sequence[tuple[int, Change | Read | Cut]]) -> np.ndarray:
@@ -93,16 +138,19 @@ def _tokens(rows: Layout, requests: Sequence[tuple[int, Change | Read | Cut]]) -
 def _change_whole(flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]]) -> None:
     if changes:
         shapes = [(len(change.positions), flat.shape[1]) for _, change in changes]
-        _rewrite(flat, (rows.tensor(_tokens(rows, changes)),), [change for _, change in changes], shapes)
+        _rewrite(flat, (_on(flat, _tokens(rows, changes)),), [change for _, change in changes], shapes)
 
 
-def _change_units(flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]]) -> None:
+def _change_units(
+    flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]], routed: Routed | None
+) -> None:
     if changes:
         chosen = [change.units for _, change in changes if change.units is not None]
         shapes = [(len(c.positions), len(units)) for (_, c), units in zip(changes, chosen, strict=True)]
         per_token = [units for (count, _), units in zip(shapes, chosen, strict=True) for _ in range(count)]
         tokens = _tokens(rows, changes).repeat([len(units) for units in per_token])
-        index = rows.tensor(tokens), rows.tensor(np.concatenate(per_token))
+        index = _on(flat, tokens), _on(flat, np.concatenate(per_token))
+        index = index if routed is None else (index[0], routed.columns(*index))
         _rewrite(flat, index, [change for _, change in changes], shapes)
 
 

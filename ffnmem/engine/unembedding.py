@@ -18,8 +18,6 @@ from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, excerpts
 from ffnmem.model.scope import overriding
 
-# BERT's, and that of Gemma 2 and OLMo 2.
-_NORMS_AFTER_FFN = ("output.LayerNorm", "post_feedforward_layernorm")
 _CONTEXTS = 64
 _CONTEXT_TOKENS = 64
 _JACOBIAN_ROWS = 2048
@@ -31,14 +29,10 @@ def read_states(
     """The outcome of each prompt if the last block had left `states` at its answer's positions."""
     branches = [Branch(Variant(prompt), 0, 0, 0, Outcome()) for prompt in prompts]
     with model.network.running():
-        read_answers(model, branches, states.to(model.dtype), gradient=False, ranks=True, distribution=False)
+        read_answers(
+            model, branches, states.to(model.arithmetic), gradient=False, ranks=True, distribution=False
+        )
     return [branch.outcome for branch in branches]
-
-
-def norm_after_ffn(model: Model, layer: int) -> Callable[[Tensor], Tensor] | None:
-    """The norm that an FFN's output passes before the next block, in the models that have one."""
-    parts = model.network.blocks[layer].submodules.values()
-    return next((part.original_component for part in parts if part.name in _NORMS_AFTER_FFN), None)
 
 
 def masked_text(model: Model, corpus: Corpus | None) -> list[Passage]:
@@ -63,18 +57,20 @@ class Readout:
     """
 
     def __init__(self, model: Model, contexts: Sequence[Passage] = ()) -> None:
+        model.require("parts", "Reading a value through the head")
         self.model = model
         self._unembedding = model.network.hf.get_output_embeddings()
         # A model's matrix is often padded with rows that belong to no token.
         self._weight = matrix(self._unembedding.original_component)[: len(model.vocabulary.tokenizer)]
         self._jacobian = self._mean_jacobian(contexts) if model.masked else None
+        self._gain = self._logit_gain()
 
     def logits(
         self, by_layer: Iterable[tuple[int, Float[Tensor, "vector model"]]]
     ) -> Iterator[Float[Tensor, "some vocabulary"]]:
         """The readings of consecutive blocks of vectors. Layers with few vectors share a block."""
         size = logit_rows(self.model)
-        waiting = self._weight[:0]
+        waiting = torch.zeros(0, self._weight.shape[1], device=self.model.device)
         for layer, vectors in by_layer:
             with self.model.network.running():
                 *full, waiting = torch.cat([waiting, self._features(layer, vectors)]).split(size)
@@ -84,12 +80,22 @@ class Readout:
 
     def _centred(self, features: Float[Tensor, "vector feature"]) -> Float[Tensor, "vector vocabulary"]:
         logits = linear(features, self._weight).float()
-        return logits.sub_(logits.mean(1, keepdim=True))
+        logits = logits.sub_(logits.mean(1, keepdim=True))
+        return logits if self._gain == 1 else logits.mul_(self._gain)
+
+    def _logit_gain(self) -> float:
+        """Granite and Cohere scale the unembedding's output. A soft cap has no effect on so small a logit."""
+        state, small = torch.zeros(1, self.model.d_model, device=self.model.device), 2.0**-20
+        with (
+            self.model.network.running(),
+            overriding([(self._unembedding, lambda x: x[..., :1] * 0 + small)]),
+        ):
+            return round(float(self.model.network.head(state.to(self.model.arithmetic))) / small, 6)
 
     def _features(
         self, layer: int, vectors: Float[Tensor, "vector model"]
     ) -> Float[Tensor, "vector feature"]:
-        if norm := norm_after_ffn(self.model, layer):
+        if (norm := self.model.network.wiring[layer].norm) is not None:
             vectors = _without_bias(norm, self._unit(vectors))
         if self._jacobian is None:
             return _without_bias(self._before_unembedding, self._unit(vectors))
@@ -97,13 +103,13 @@ class Readout:
 
     def _unit(self, vectors: Float[Tensor, "vector model"]) -> Float[Tensor, "vector model"]:
         unit = torch.nn.functional.normalize(vectors.float(), dim=1) * vectors.shape[1] ** 0.5
-        return unit.to(self.model.dtype)
+        return unit.to(self.model.arithmetic)
 
     def _before_unembedding(self, states: Float[Tensor, "state model"]) -> Float[Tensor, "state feature"]:
         seen = []
 
         def keep(features: Tensor) -> Tensor:
-            seen.append(features.squeeze(1))
+            seen.append(features.squeeze(1).to(states.device))
             return features[..., :1]
 
         with self.model.network.running(), overriding([(self._unembedding, keep)]):
@@ -119,7 +125,7 @@ class Readout:
         rows = []
         with self.model.network.running(), torch.enable_grad():
             # Each copy of the contexts carries the gradient of another feature.
-            repeated = states.to(self.model.dtype).repeat(copies, 1).requires_grad_()
+            repeated = states.to(self.model.arithmetic).repeat(copies, 1).requires_grad_()
             features = self._before_unembedding(repeated).view(copies, len(states), width)
             for first in range(0, width, copies):
                 chosen = features.diagonal(first, dim1=0, dim2=2).sum()
@@ -130,4 +136,4 @@ class Readout:
 
 def _without_bias(function: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
     results = function(torch.cat([vectors, torch.zeros_like(vectors[:1])]))
-    return results[:-1] - results[-1]
+    return (results[:-1] - results[-1]).to(vectors.device)

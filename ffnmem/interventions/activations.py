@@ -1,6 +1,7 @@
 """Interventions on activations: scale them, set them to their mean, or take them from another prompt."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from numbers import Real
@@ -32,11 +33,17 @@ class _OnUnits(Intervention):
     def __post_init__(self) -> None:
         vars(self).update(units=Units.parse(self.units), at=as_place(self.at))
 
-    def _changes(self, model: Model, passage: Passage, scale: float, shift: Tensor | None) -> list[Change]:
-        own = entries(model, self.units.kind, self.units.of(getattr(passage, "fact", None)))
-        return change_units(
-            own, passage.positions(self.at), scale=scale, shift=shift, site=SITES[self.units.kind]
-        )
+    def _changer(self, model: Model) -> Callable[[Passage, float, Tensor | None], list[Change]]:
+        """The function that scales and shifts the units in a passage."""
+        units = self.units.checked(model)
+
+        def changes(passage: Passage, scale: float, shift: Tensor | None) -> list[Change]:
+            own = entries(model, units.kind, units.of(getattr(passage, "fact", None)))
+            return change_units(
+                own, passage.positions(self.at), scale=scale, shift=shift, site=SITES[units.kind]
+            )
+
+        return changes
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,8 @@ class Scale(_OnUnits):
         super().__post_init__()
 
     def steps(self, model: Model) -> Steps:
-        self.units.checked(model)
-        return lambda passage: self._changes(model, passage, float(self.factor), None)
+        changes = self._changer(model)
+        return lambda passage: changes(passage, float(self.factor), None)
 
 
 @dataclass(frozen=True)
@@ -62,10 +69,10 @@ class ToMean(_OnUnits):
     corpus: Corpus | None = None
 
     def steps(self, model: Model) -> Steps:
-        site = SITES[self.units.checked(model).kind]
+        site, changes = SITES[self.units.kind], self._changer(model)
         means = cache(lambda texts: mean_activations(model, texts or self.corpus, site))
         own_text = self.corpus is None
-        return lambda p: self._changes(model, p, 0.0, means(tuple(ordinary_text(p)) if own_text else ()))
+        return lambda p: changes(p, 0.0, means(tuple(ordinary_text(p)) if own_text else ()))
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,9 @@ class Patch(_OnUnits):
 
     Each wording takes from the source's wording of the same number, or failing that from its first.
     Prompts of unequal length are aligned by role: subject to subject, answer to answer.
+
+    In a mixture of experts an activation includes its routing weight. So a neuron whose expert fires only in
+    the source writes what it wrote there, and one whose expert fires only here is silenced.
     """
 
     source: Fact
@@ -86,7 +96,7 @@ class Patch(_OnUnits):
         super().__post_init__()
 
     def steps(self, model: Model) -> Steps:
-        site = SITES[self.units.checked(model).kind]
+        site, changes = SITES[self.units.kind], self._changer(model)
         donors = {
             prompt.wording: (prompt, activations)
             for batch in batches(model, encode(model, self.source))
@@ -99,6 +109,6 @@ class Patch(_OnUnits):
                 return []
             if not passage.answer:
                 raise ValueError("A Patch aligns two prompts by their answers, and ordinary text has none.")
-            return self._changes(model, passage, 0.0, activations[:, matching(passage, donor, self.at)])
+            return changes(passage, 0.0, activations[:, matching(passage, donor, self.at)])
 
         return patched

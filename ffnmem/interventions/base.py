@@ -22,6 +22,8 @@ class Intervention:
     # Whether it is a `context`, and whether that only replaces weights, which a model's fingerprint covers.
     changes_modules: ClassVar[bool] = False
     only_weights: ClassVar[bool] = False
+    # Whether its `steps` are worked out on the model as it is before any of its list has changed the modules.
+    reads_unchanged: ClassVar[bool] = False
 
     def steps(self, model: Model) -> Steps:
         return lambda passage: ()
@@ -58,9 +60,11 @@ def applied(model: Model, change: Changes) -> Iterator[Model]:
     are never written to.
     """
     interventions = as_interventions(change)
+    early = {one: isolated(one.steps)(model) for one in interventions if one.reads_unchanged}
     with ExitStack() as stack:
         for one in interventions:
             stack.enter_context(isolated(one.context)(model))
-        bound = [(one, isolated(one.steps)(model)) for one in interventions if not one.only_weights]
+        stepping = [one for one in interventions if not one.only_weights]
+        bound = [(one, early[one] if one.reads_unchanged else isolated(one.steps)(model)) for one in stepping]
         with scoped(in_force={model.bridge: (*current().in_force.get(model.bridge, ()), *bound)}):
             yield model

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import pandas as pd
+import torch
 from torch import nn
 
 from ffnmem.engine.results import effect_table
@@ -31,7 +32,10 @@ class Graft(Intervention):
 
     def context(self, model: Model) -> Any:
         pairs = zip(*_weights(model, self.donor, self.pieces), strict=True)
-        return replacing((own, other.detach().to(own, copy=True)) for own, other in pairs)
+        return replacing(
+            (own, other.detach().to(own.device, torch.promote_types(own.dtype, other.dtype), copy=True))
+            for own, other in pairs
+        )
 
 
 def grafted(model: Model, donor: Model, parts: Parts = "ffn", *, layers: Layers = None) -> Any:

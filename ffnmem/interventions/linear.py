@@ -50,6 +50,7 @@ class Linear(Intervention):
         inputs, hooks = _watching(model, self.layers)
 
         def straighten(line: Tensor, activations: Tensor) -> Tensor:
+            line = line.to(activations.device)
             terms = (slope * inputs[site] for slope, site in zip(line[:-1], _sites(model), strict=True))
             return sum(terms, line[-1]).to(activations.dtype).view_as(activations)
 
@@ -99,7 +100,7 @@ def fit_linear(model: Model, corpus: Corpus | None = None, *, layers: Layers = N
     moments = {layer: torch.zeros(size, size, model.n_neurons, dtype=torch.float64) for layer in chosen}
 
     def add(rows: Sequence[Passage], layer: int, activations: Tensor) -> None:
-        seen = [inputs[site].view_as(activations) for site in sites] + [activations]
+        seen = [inputs[site].view_as(activations).to(activations.device) for site in sites] + [activations]
         terms = [ordinary_tokens(model, rows, x) for x in seen]
         terms.insert(0, torch.ones_like(terms[0]))
         for i, j in zip(*np.triu_indices(size), strict=True):
@@ -127,10 +128,10 @@ def collapse(
     keys = torch.zeros(model.n_neurons, model.d_model, device=model.device)
     for slope, site in zip(slopes, _sites(model), strict=True):
         projection = model.network.projection(layer, _INPUTS[site][1])
-        keys += slope[:, None] * matrix(projection)
-        intercept = intercept + slope * _bias(projection)
-    values = model.values(layer).float()
-    return keys.T @ values, intercept @ values + _bias(model.network.projection(layer, "mlp.out"))
+        keys += slope[:, None] * matrix(projection).to(model.device)
+        intercept = intercept + slope * _bias(model, projection)
+    values = model.values(layer).to(model.device, torch.float32)
+    return keys.T @ values, intercept @ values + _bias(model, model.network.projection(layer, "mlp.out"))
 
 
 def _solve(layer: int, sums: Float[Tensor, "term term neuron"], sites: list[Site]) -> pd.DataFrame:
@@ -169,8 +170,9 @@ def _lines(model: Model, fit: pd.DataFrame, layers: Layers) -> dict[int, Float[n
 
 
 def _sites(model: Model) -> list[Site]:
+    model.require("dense", "Making an FFN linear")
     return ["up", "gate"] if model.network.gated else ["up"]
 
 
-def _bias(projection: torch.nn.Linear) -> Tensor | float:
-    return 0.0 if projection.bias is None else projection.bias.detach().float()
+def _bias(model: Model, projection: torch.nn.Linear) -> Tensor | float:
+    return 0.0 if projection.bias is None else projection.bias.detach().to(model.device, torch.float32)

@@ -16,6 +16,7 @@ from ffnmem.model.network import Site
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import isolated
 from ffnmem.splitting import splits
+from ffnmem.units import existing, unit_columns
 from ffnmem.validation import check_count, check_repeats
 
 _SHUFFLES_AT_A_TIME = 50
@@ -59,17 +60,19 @@ def contrast(
     labels[1:] = rng.permuted(labels[1:], axis=1)
     centred = (values - values.mean(0)).double()
     blocks = torch.from_numpy(labels).double().split(_SHUFFLES_AT_A_TIME)
-    score = _scores(centred, blocks[0][:1]).flatten().numpy()
-    highest = torch.cat([_scores(centred, block).abs().amax((1, 2)) for block in blocks]).numpy()
+    # In a mixture most neurons never fire, and they would pull s₀ towards zero.
+    counted = values.any(0).sum(1, keepdim=True).clamp(min=1) if model.network.mixtures else model.n_neurons
+    score = _scores(centred, blocks[0][:1], counted).flatten().numpy()
+    highest = torch.cat([_scores(centred, block, counted).abs().amax((1, 2)) for block in blocks]).numpy()
 
-    best = np.argsort(-np.abs(score), kind="stable")[:top_k]
+    best = np.argsort(-np.abs(score), kind="stable")
+    best = best[existing(model, "neuron").ravel()[best]][:top_k]
     chosen = values.flatten(1)[:, best].double().numpy()
     # A shuffle that repeats the true grouping must count as a tie, whatever its rounding.
     lower = np.searchsorted(np.sort(highest), np.abs(score[best]) * (1 - 1e-9))
     return pd.DataFrame(
         {
-            "layer": best // model.n_neurons,
-            "neuron": best % model.n_neurons,
+            **unit_columns(model, "neuron", np.column_stack(np.divmod(best, model.n_neurons))),
             "score": score[best],
             "mean_first": chosen[:size].mean(0),
             "mean_second": chosen[size:].mean(0),
@@ -95,11 +98,13 @@ def read_words(
 
 
 def _scores(
-    centred: Float[Tensor, "sentence layer neuron"], in_first: Float[Tensor, "shuffle sentence"]
+    centred: Float[Tensor, "sentence layer neuron"],
+    in_first: Float[Tensor, "shuffle sentence"],
+    counted: Tensor | int,
 ) -> Float[Tensor, "shuffle layer neuron"]:
     count, size = len(centred), float(in_first[0].sum())
     weight = count / (size * (count - size))
     difference = torch.tensordot(in_first * weight, centred, dims=1)
     within = centred.square().sum(0) - difference.square() / weight
     spread = within.clamp_(min=0).div_(count - 2).sqrt_()
-    return difference.div_(spread.add_(spread.mean(2, keepdim=True) + _TINY))
+    return difference.div_(spread.add_(spread.sum(2, keepdim=True) / counted + _TINY))

@@ -83,7 +83,7 @@ class Stretch:
         inputs = [excerpt for excerpt in self._start_of if ordinary_positions(model, excerpt)]
         scan(model, sorted(inputs, key=len, reverse=True), self._observe, layers=self._members)
         if not np.isfinite(self._totals).all():
-            raise ValueError(f"{model.name} overflowed in {model.dtype}. Load it in float32 or bfloat16.")
+            raise ValueError(f"Some of {model.name}'s activations on the corpus are not finite.")
 
         values = np.empty((len(floor), search.top_k), dtype=np.float32)
         places = np.empty(values.shape, dtype=np.int32)

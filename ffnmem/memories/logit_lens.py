@@ -29,6 +29,7 @@ def logit_lens(model: Model, facts: Facts) -> pd.DataFrame:
     embeddings. The last row is the model's own answer.
     """
     prompts = encode(model, facts)
+    model.require("parts", "logit_lens")
     depth = 2 * model.n_layers
     readings: dict[Prompt, list[Outcome]] = {}
     sides = {prompt: [replace(side) for side in prompt.sides] for prompt in prompts}

@@ -16,7 +16,7 @@ from ffnmem.model.language_model import Model
 from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.splitting import Arguments, splits
-from ffnmem.units import Neurons, as_neurons
+from ffnmem.units import Neurons, as_neurons, unit_columns
 from ffnmem.validation import check_count, check_result
 
 MOST_SHADED = 1000
@@ -42,7 +42,7 @@ def _merge(tallies: Sequence[Tally], _arguments: Arguments) -> Tally:
 
 
 def _finish(model: Model, tally: Tally, arguments: Arguments) -> pd.DataFrame:
-    return trigger_table(_search(model, arguments["neurons"], arguments), tally)
+    return trigger_table(model, _search(model, arguments["neurons"], arguments), tally)
 
 
 @splits(over="corpus", stream=True, part=_part, merge=_merge, finish=_finish)
@@ -69,7 +69,7 @@ def find_triggers(
     """
     options = {"top_k": top_k, "threshold": threshold, "lowest": lowest, "shading": shading}
     search = _search(model, neurons, options)
-    return trigger_table(search, tally_corpus(model, search, corpus))
+    return trigger_table(model, search, tally_corpus(model, search, corpus))
 
 
 def tally_corpus(model: Model, search: Search, corpus: Corpus | None) -> Tally:
@@ -88,7 +88,7 @@ def tally_corpus(model: Model, search: Search, corpus: Corpus | None) -> Tally:
     return total
 
 
-def trigger_table(search: Search, tally: Tally) -> pd.DataFrame:
+def trigger_table(model: Model, search: Search, tally: Tally) -> pd.DataFrame:
     if not tally.tokens:
         raise ValueError("The corpus has no token to read: a causal model's first one is left out.")
     best = tally.best[tally.best["place"] >= 0]
@@ -97,8 +97,7 @@ def trigger_table(search: Search, tally: Tally) -> pd.DataFrame:
     rate = tally.totals["fired"].to_numpy() / tally.tokens
     return pd.DataFrame(
         {
-            "layer": search.pairs[row, 0],
-            "neuron": search.pairs[row, 1],
+            **unit_columns(model, "neuron", search.pairs[row]),
             "rank": rank + 1,
             "activation": best["activation"].to_numpy() * search.signs[row],
             **{name: column.array.take(best["place"].to_numpy()) for name, column in places.items()},

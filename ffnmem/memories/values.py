@@ -18,7 +18,7 @@ from ffnmem.model.prompts import Prompt, encode
 from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.splitting import splits
-from ffnmem.units import Neurons, Pairs, as_neurons
+from ffnmem.units import Neurons, Pairs, as_neurons, unit_columns
 from ffnmem.validation import check_choice, check_count, check_result
 
 _DIRECTIONS = {"promoted": ["promoted"], "suppressed": ["suppressed"], "both": ["promoted", "suppressed"]}
@@ -57,7 +57,7 @@ def project_values(
     logits, ids = np.zeros(shape), np.zeros(shape, dtype=np.int64)
     rows, layers = np.argsort(pairs[:, 0], kind="stable"), np.unique(pairs[:, 0]).tolist()
     with progress("Reading values", len(pairs)) as advance:
-        for block in readout.logits((n, model.values(n)[pairs[pairs[:, 0] == n, 1]]) for n in layers):
+        for block in readout.logits((n, model.values(n, pairs[pairs[:, 0] == n, 1])) for n in layers):
             own, rows = rows[: len(block)], rows[len(block) :]
             for place, name in enumerate(directions):
                 found = block.topk(top_k, largest=name == "promoted")
@@ -69,8 +69,7 @@ def project_values(
     neuron, side, rank = np.indices(shape).reshape(3, -1)
     table = pd.DataFrame(
         {
-            "layer": pairs[neuron, 0],
-            "neuron": pairs[neuron, 1],
+            **unit_columns(model, "neuron", pairs[neuron]),
             "rank": rank + 1,
             "token": labels.take(index),
             "logit": logits.ravel(),

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from ffnmem.engine.batches import run
-from ffnmem.engine.unembedding import norm_after_ffn
 from ffnmem.engine.variants import Read, Variant
 from ffnmem.memories.words import find_word
 from ffnmem.model.language_model import Model
@@ -27,10 +26,13 @@ def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | N
     - "expansion", and in a gated FFN "gate": the input's product with each neuron's key, plus its bias.
     - "activation": after the nonlinearity, and after the product with the gate.
     - "contraction": the activations times the values, plus the bias.
-    - "normalised", in Gemma 2 and OLMo 2: the contraction after their norm.
+    - "normalised", in Gemma, OLMo 2 and GLM-4: the contraction after their norm.
+    - "scaled", in Granite and MiniCPM: the stage before, times their residual multiplier.
     - "sum": the stream plus the stage before.
-    - "output", in BERT: the sum after its norm.
+    - "output", where the block goes on to change the sum: BERT's norm, or Gemma 4's per-layer input.
     """
+    model.require("dense", "walk_ffn")
+    model.require("parts", "walk_ffn")
     (layer,) = indices("layer", [model.n_layers // 2 if layer is None else layer], model.n_layers)
     excerpt, positions = find_word(model, text, word)
     network = model.network
@@ -45,12 +47,17 @@ def walk_ffn(model: Model, text: str, word: str | None = None, *, layer: int | N
     if network.gated:
         stages["gate"] = seen["gate"]
     stages |= {"activation": seen["neurons"], "contraction": seen["ffn"]}
-    if model.masked:
-        stages |= {"sum": stream + seen["ffn"], "output": seen["residual"]}
-    elif norm_after_ffn(model, layer):
-        stages |= {"normalised": seen["residual"] - stream, "sum": seen["residual"]}
-    else:
-        stages["sum"] = seen["residual"]
+    wiring, added = network.wiring[layer], outcome.values[sites.index("ffn")]
+    if wiring.norm is not None and not wiring.post_norm:
+        with network.running():
+            added = wiring.norm(added.to(model.arithmetic))
+        stages["normalised"] = added.cpu().numpy()
+    added = wiring.scale * added.cpu().numpy()
+    if wiring.scale != 1:
+        stages["scaled"] = added
+    stages["sum"] = stream + added
+    if wiring.post_norm or wiring.more:
+        stages["output"] = seen["residual"]
     spans = dict(zip(excerpt.body, excerpt.spans, strict=True))
     covered = excerpt.sentence[spans[positions[0]][0] : spans[positions[-1]][1]].strip()
     parts = [

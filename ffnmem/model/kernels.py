@@ -1,6 +1,7 @@
 """Faster kernels for a model's modules, in place only while the engine runs."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -14,13 +15,40 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from ffnmem.model.scope import Forward
+from ffnmem.model.widening import HALVES, full_precision, stored
 
 # torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors
 # with AVX-512. With AVX2 alone, MKL is the faster.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN keeps a kernel and its scratch memory for each of its last 1,024 shapes, and batches seldom repeat.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "32")
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32", "LRU_CACHE_CAPACITY": "32"}
+# Half-precision weights are widened this many at a time. On a CPU they then stay in its cache.
+_WIDENED_ON_CPU, _WIDENED_ON_GPU = 2**20, 2**26
+
+_thread = threading.local()
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _onednn_works() -> bool:
+    """The call is private to torch, so each thread tries it once.
+
+    That first call also reads the sizes of the caches, which can only be given in the environment.
+    """
+    if not hasattr(_thread, "works"):
+        added = {name: size for name, size in _CACHE_SIZES.items() if name not in os.environ}
+        x, weight = torch.arange(20.0, dtype=torch.float32, device="cpu").view(5, 4).split([2, 3])
+        try:
+            os.environ.update(added)
+            _thread.works = torch.equal(_onednn(x, weight, weight[0, :3]), F.linear(x, weight, weight[0, :3]))
+        except (AttributeError, RuntimeError, TypeError):
+            _thread.works = False
+        finally:
+            for name in added:
+                os.environ.pop(name, None)
+    return _thread.works
 
 
 def _dense(weight: Tensor) -> bool:
@@ -29,9 +57,27 @@ def _dense(weight: Tensor) -> bool:
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _ONEDNN and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and _dense(weight):
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    if weight.dtype in HALVES:
+        product = _multiply_widened(x, weight)
+        return product if bias is None else product.add_(bias)
+    fits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and _dense(weight)
+    return _onednn(x, weight, bias) if _ONEDNN and fits and _onednn_works() else F.linear(x, weight, bias)
+
+
+def _multiply_widened(x: Tensor, weight: Tensor) -> Tensor:
+    """Widen a few of the matrix's rows at a time, taking as rows whichever axis it is stored by."""
+    by_output = weight.stride(1) == 1
+    rows = weight if by_output else weight.T
+    step = max(1, (_WIDENED_ON_CPU if x.is_cpu else _WIDENED_ON_GPU) // rows.shape[1])
+    wide, product = x.new_empty(min(step, len(rows)), rows.shape[1]), x.new_zeros(*x.shape[:-1], len(weight))
+    for start in range(0, len(rows), step):
+        own = slice(start, start + step)
+        block = wide[: len(rows) - start].copy_(rows[own])
+        if by_output:
+            product[..., own] = _multiply(x, block, None)
+        else:
+            product += _multiply(x[..., own], block.T, None)
+    return product
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -50,19 +96,25 @@ def linear(
     weight: Float[Tensor, "outputs inputs"],
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "*batch outputs"]:
-    """`x @ weight.T + bias` on the device's fastest kernel. Gradients flow to `x` alone."""
+    """`x @ weight.T + bias` on the device's fastest kernel. Gradients flow to `x` alone.
+
+    A weight in half precision gives what its fp32 copy would.
+    """
+    weight = stored(weight)
+    if x.dtype in HALVES or x.device != weight.device:
+        x = full_precision(x).to(weight.device)
     return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _multiply(x, weight.detach(), bias)
 
 
 def matrix(module: Any, weight: Tensor | None = None) -> Float[Tensor, "outputs inputs"]:
     """A view of a projection's weight, or of a tensor like it. GPT-2's `Conv1D` stores it transposed."""
-    weight = module.weight.detach() if weight is None else weight
+    weight = stored(module.weight).detach() if weight is None else weight
     return weight.T if isinstance(module, Conv1D) else weight
 
 
 def is_projection(module: nn.Module) -> bool:
     """Subclasses, such as quantised layers, compute something else."""
-    return type(module) in (nn.Linear, Conv1D)
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
 def project(module: Any, x: Tensor) -> Tensor:
@@ -71,7 +123,7 @@ def project(module: Any, x: Tensor) -> Tensor:
 
 def project_some(module: nn.Module, tokens: Int[Tensor, " kept"], x: Tensor) -> Tensor:
     """Project the given tokens and leave zeros for the others."""
-    flat = x.flatten(0, -2)
+    flat, tokens = x.flatten(0, -2), tokens.to(x.device)
     kept = project(module, flat[tokens])
     return kept.new_zeros(len(flat), kept.shape[-1]).index_copy_(0, tokens, kept).unflatten(0, x.shape[:-1])
 

@@ -1,30 +1,27 @@
 """A loaded model."""
 
-import copy
 import json
 import re
 import secrets
-import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import xxhash
 from jaxtyping import Float
-from safetensors import SafetensorError
 from torch import Tensor
 
-from ffnmem.model.kernels import matrix
+from ffnmem.model.checkpoints import Checkpoint
 from ffnmem.model.network import Network
-from ffnmem.model.quiet import quiet_libraries
 from ffnmem.model.scope import current
 from ffnmem.model.vocabulary import Vocabulary
 from ffnmem.validation import as_list
+
+Assumption = Literal["dense", "parts", "noise", "cuts", "generation", "gating"]
 
 # Settings that say where or how a model was loaded, and not what it computes.
 _INCIDENTAL = re.compile("_.*|transformers_version|architectures|dtype|output_.*|pad_token_id|use_cache")
@@ -35,7 +32,8 @@ class Model:
     """A transformer that `load_model` has checked.
 
     `memory` is the budget in bytes for a call's working tensors, beside the weights and the results.
-    `shares_prefix` says whether variants of a prompt can reuse the positions before their first change.
+    `shares_prefix` says whether variants of a prompt can reuse the positions before their first change,
+    and `shares_layers` the layers below it. `refusals` holds each assumption that fails, with the reason.
     """
 
     network: Network
@@ -45,10 +43,17 @@ class Model:
     recipe: dict[str, Any]
     memory: int
     shares_prefix: bool = False
+    shares_layers: bool = False
+    refusals: dict[Assumption, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         kind = "masked" if self.masked else "causal"
-        return f"Model({self.name!r}, {kind}, {self.n_layers} layers × {self.n_neurons} neurons)"
+        experts = f", {self.n_experts} experts" if self.n_experts else ""
+        return f"Model({self.name!r}, {kind}, {self.n_layers} layers × {self.n_neurons} neurons{experts})"
+
+    def require(self, assumption: Assumption, verb: str) -> None:
+        if assumption in self.refusals:
+            raise ValueError(f"{verb} is refused for {self.name}: {self.refusals[assumption]}.")
 
     @property
     def bridge(self) -> Any:
@@ -62,22 +67,27 @@ class Model:
     def n_layers(self) -> int:
         return len(self.network.blocks)
 
-    @cached_property
+    @property
     def n_neurons(self) -> int:
-        """Neurons in each layer."""
-        return len(self.values(0))
+        """Neurons in the widest layer, those of all its experts together."""
+        return self.network.n_neurons
+
+    @property
+    def n_experts(self) -> int:
+        """Routed experts in a layer that has them. A dense model has 0."""
+        return self.network.n_experts
 
     @cached_property
     def d_model(self) -> int:
-        return self.values(0).shape[1]
+        return self.network.ffns[0].all_values()[0].shape[1]
 
     @property
     def n_heads(self) -> int:
-        return self.bridge.cfg.n_heads
+        return self.network.n_heads
 
-    @cached_property
+    @property
     def head_size(self) -> int:
-        return matrix(self.network.projection(0, "attn.o")).shape[1] // self.n_heads
+        return self.network.head_size
 
     @property
     def end_tokens(self) -> set[int | None]:
@@ -99,15 +109,29 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return self.values(0).device
+        """Where inputs and results are. A spread model has blocks on other devices too."""
+        return self.bridge.embed.original_component.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.values(0).dtype
+        """What the weights are stored in. An edit or an adapter may have made some of them fp32."""
+        dtypes = (weight.dtype for ffn in self.network.ffns for weight in ffn.value_weights)
+        return max(dtypes, key=lambda dtype: dtype.itemsize)
 
-    def values(self, layer: int) -> Float[Tensor, "neuron model"]:
-        """Each neuron's value. This is a view of the weights: writing to it changes the model."""
-        return matrix(self.network.projection(layer, "mlp.out")).T
+    @property
+    def arithmetic(self) -> torch.dtype:
+        """What is computed in: fp32, unless the weights are wider."""
+        return torch.promote_types(self.network.ffns[0].value_weights[0].dtype, torch.float32)
+
+    def values(self, layer: int, neurons: Any = None) -> Float[Tensor, "neuron model"]:
+        """Each neuron's value. In a dense layer this is a view of the weights: a write changes the model.
+
+        Given the numbers of some `neurons`, it is a copy of theirs, on `device` and in `arithmetic`.
+        """
+        ffn = self.network.ffns[layer]
+        if neurons is not None:
+            return ffn.values(torch.as_tensor(neurons, dtype=torch.long)).to(self.device)
+        return torch.cat(ffn.all_values()) if ffn.n_experts else ffn.all_values()[0]
 
     def embeddings(self, ids: Sequence[int]) -> Float[Tensor, "token model"]:
         """The vectors that a passage's `noise` is added to. Gemma's are larger than its weights."""
@@ -116,7 +140,7 @@ class Model:
 
     def weights_hash(self) -> str:
         """A hash of the checkpoint's weights as they are now. Saved edits hold it: keep it stable."""
-        return _hash(_bridged_tensor(self.network.hf, name) for name in self._weight_names)
+        return self._checkpoint.weights_hash()
 
     def fingerprint(self) -> str:
         """A hash of all that decides the model's results: weights, settings, tokenizer and interventions.
@@ -125,10 +149,8 @@ class Model:
         """
         if self.hooked:
             return secrets.token_hex(16)
-        settings = self.network.hf.config.to_dict()
-        kept = {name: value for name, value in settings.items() if not _INCIDENTAL.fullmatch(name)}
-        # The bridge's own parameters, since it computes with copies of a fused attention's three parts.
-        parts = [_hash(self.network.hf.parameters()), kept, self.vocabulary.fingerprint]
+        kept = _essential(self.network.hf.config.to_dict())
+        parts = [self.weights_hash(), self._checkpoint.remainder_hash(), kept, self.vocabulary.fingerprint]
         parts += [(type(one).__name__, astuple(one)) for one in self.in_force]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
@@ -141,28 +163,12 @@ class Model:
             raise ValueError(
                 f"A checkpoint holds weights alone, and a {type(self.in_force[0]).__name__} is applied."
             )
-        plain = self._empty_plain_model()
-        weights = {name: _bridged_tensor(self.network.hf, name) for name in plain.state_dict()}
-        plain.load_state_dict(weights, assign=True)
-        try:
-            # Written beside the folder and then moved, so that a failure leaves nothing to block a retry.
-            folder.mkdir(parents=True, exist_ok=True)
-            with quiet_libraries(), tempfile.TemporaryDirectory(dir=folder.resolve().parent) as scratch:
-                plain.save_pretrained(scratch)
-                self.vocabulary.tokenizer.save_pretrained(scratch)
-                for file in Path(scratch).iterdir():
-                    shutil.move(file, folder)
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"Can't write {folder}: {error}") from error
+        self._checkpoint.write(folder, self.vocabulary.tokenizer, self.network.blocks)
         return folder
 
     @cached_property
-    def _weight_names(self) -> list[str]:
-        return sorted(name for name, _ in self._empty_plain_model().named_parameters())
-
-    def _empty_plain_model(self) -> Any:
-        with quiet_libraries(), torch.device("meta"):
-            return type(self.network.hf)(copy.deepcopy(self.network.hf.config))
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.network.hf)
 
 
 def checked(model: Model) -> Model:
@@ -171,15 +177,9 @@ def checked(model: Model) -> Model:
     return model
 
 
-def _hash(weights: Iterable[Tensor]) -> str:
-    digest = xxhash.xxh3_128()
-    for weight in weights:
-        digest.update(weight.detach().flatten().contiguous().cpu().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _bridged_tensor(module: Any, name: str) -> Tensor:
-    """Follow a plain model's name for a tensor through the bridge's wrappers."""
-    for part in name.split("."):
-        module = getattr(getattr(module, "original_component", module), part)
-    return module.detach()
+def _essential(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        str(name): _essential(one) for name, one in settings.items() if not _INCIDENTAL.fullmatch(str(name))
+    }

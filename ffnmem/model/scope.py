@@ -16,6 +16,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ffnmem.model.widening import HALVES, stored, widened
+
 Forward = Callable[..., Any]
 Hook = Callable[[Tensor], Tensor | None]
 P = ParamSpec("P")
@@ -27,12 +29,16 @@ _HOOK_KEY = -1
 
 @dataclass(frozen=True)
 class Scope:
-    """`weights` maps a weight to its replacement, and `in_force` a bridge to its applied interventions."""
+    """`weights` maps a weight to its replacement, and `in_force` a bridge to its applied interventions.
+
+    While `widened`, weights in half precision look like fp32, so that all arithmetic is done in fp32.
+    """
 
     forwards: Mapping[nn.Module, Forward] = field(default_factory=dict)
     hooks: Mapping[nn.Module, tuple[Hook, ...]] = field(default_factory=dict)
     weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
     in_force: Mapping[nn.Module, tuple[Any, ...]] = field(default_factory=dict)
+    widened: bool = False
 
 
 _scope = ContextVar("scope", default=Scope())  # noqa: B039
@@ -42,7 +48,7 @@ _turn = threading.RLock()
 
 
 @contextmanager
-def scoped(**additions: Mapping[Any, Any]) -> Iterator[None]:
+def scoped(**additions: Mapping[Any, Any] | bool) -> Iterator[None]:
     """Add to the fields of the current `Scope` for the length of the block."""
     outer: Any = current()
     token = _scope.set(
@@ -76,20 +82,25 @@ def hooking(hooks: Iterable[tuple[nn.Module, Hook]]) -> Any:
 
 def replacing(weights: Iterable[tuple[Tensor, Tensor]]) -> Any:
     """A context in which modules with `ScopedWeights` have the second tensor in place of the first."""
-    return scoped(weights={own: nn.Parameter(other, requires_grad=False) for own, other in weights})
+    return scoped(weights={stored(own): nn.Parameter(other, requires_grad=False) for own, other in weights})
 
 
 class ScopedWeights(dict[str, Any]):
     """A module's parameters by name, as the current scope has them."""
 
     def __getitem__(self, name: str) -> Any:
-        weight, replacements = super().__getitem__(name), current().weights
-        while weight in replacements:
-            weight = replacements[weight]
-        return weight
+        weight, scope = super().__getitem__(name), current()
+        while weight in scope.weights:
+            weight = scope.weights[weight]
+        return widened(weight) if scope.widened and weight is not None and weight.dtype in HALVES else weight
 
     def items(self) -> Any:
         return [(name, self[name]) for name in self]
+
+
+def scope_weights(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        vars(module)["_parameters"] = ScopedWeights(module._parameters)
 
 
 def _forward(module: nn.Module, own: Forward, /, *args: Any, **kwargs: Any) -> Any:

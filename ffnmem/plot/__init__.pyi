@@ -1,5 +1,6 @@
 from .edit_plots import edit_answers as edit_answers
 from .edit_plots import edit_scores as edit_scores
+from .expert_plots import expert_map as expert_map
 from .memory_plots import contrast as contrast
 from .memory_plots import ffn_walk as ffn_walk
 from .memory_plots import logit_lens as logit_lens

@@ -33,6 +33,7 @@ def corruption(
             raise ValueError(f"Tracing needs a subject, and {prompt.text!r} has none. Give it subject=.")
         prompt.positions("subject")
     if swap is None:
+        model.require("noise", "Tracing with noise")
         return partial(_noisy, model, samples, noise, seed)
     swap = swap if isinstance(swap, Mapping) else _subjects(swap)
     return {prompt: _swapped(model, prompt, swap) for prompt in prompts}.__getitem__

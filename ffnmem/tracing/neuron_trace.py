@@ -19,7 +19,7 @@ from ffnmem.progress import progress
 from ffnmem.splitting import splits
 from ffnmem.tracing.corruption import Corrupt, Swap, corruption
 from ffnmem.tracing.pairs import Pair, effects, paired, separate_sides
-from ffnmem.units import Neurons, Pairs, as_neurons, for_facts
+from ffnmem.units import Neurons, Pairs, as_neurons, existing, for_facts, unit_columns
 from ffnmem.validation import check_count, check_result
 
 CANDIDATES_PER_RESULT = 3
@@ -72,7 +72,7 @@ def trace_neurons(
             )
             found = [_measure(model, *one, corrupt, units) for one in places.items()]
             columns = {**found[0][1], **effects(prompt, np.stack([logprobs for logprobs, _ in found]))}
-            table = prompt_table([prompt], len(units), layer=units[:, 0], neuron=units[:, 1], **columns)
+            table = prompt_table([prompt], len(units), **unit_columns(model, "neuron", units), **columns)
             tables.append(table.sort_values("effect", ascending=False, kind="stable")[:top_k])
             advance(1)
     return for_facts(pd.concat(tables, ignore_index=True), facts)
@@ -92,7 +92,9 @@ def _screen(
     # Weights in proportion to each run's probability, which itself may underflow.
     weights = estimates[0].new_tensor(signs) if contested else estimates[0].new_tensor(logprobs).softmax(0)
     mean = torch.einsum("s,sln->ln", weights, torch.stack(estimates))
-    best = mean.flatten().topk(min(CANDIDATES_PER_RESULT * (top_k or mean.numel()), mean.numel())).indices
+    real = torch.from_numpy(existing(model, "neuron"))
+    count = min(CANDIDATES_PER_RESULT * (top_k or mean.numel()), int(real.sum()))
+    best = mean.where(real.to(mean.device), -torch.inf).flatten().topk(count).indices
     return torch.stack(torch.unravel_index(best, mean.shape), dim=1).cpu().numpy()
 
 

@@ -74,7 +74,7 @@ def test_missing_weights_are_never_filled_at_random(folder):
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [(hf.T5Config, "t5 is an encoder-decoder"), (hf.MixtralConfig, "mixtral is a mixture")],
+    [(hf.T5Config, "t5 is an encoder-decoder"), (hf.BartConfig, "bart is an encoder-decoder")],
 )
 def test_other_kinds_of_model_are_refused_by_name(config, cause, tmp_path):
     config().save_pretrained(tmp_path)

@@ -19,6 +19,7 @@ from torch import Tensor
 import ffnmem
 from ffnmem.engine.batches import scan
 from ffnmem.engine.decoding import continuations
+from ffnmem.engine.memory import room_for
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.model.kernels import linear
 from ffnmem.model.language_model import Model
@@ -101,13 +102,16 @@ class Ordinary:
             part = total(real.float())
             sums[layer] = sums[layer].add_(part) if layer in sums else part
 
-        if missing := paths.keys() - found.keys():
-            scan(self.model, texts, add, layers=missing)
-        for layer in missing:
-            found[layer] = (sums.pop(layer) / sum(map(len, texts))).cpu()
-            if not found[layer].isfinite().all():
-                raise ValueError(f"{self.model.name} overflowed in {self.model.dtype}. Load it in float32.")
-            self._keep(paths[layer], found[layer])
+        # A layer's sum, and the part that is being added to it, are on the model's device.
+        missing = sorted(paths.keys() - found.keys())
+        together = max(1, room_for(self.model, self.model.n_neurons ** (2 if name == "moment" else 1)) - 1)
+        for start in range(0, len(missing), together):
+            scan(self.model, texts, add, layers=missing[start : start + together])
+            for layer in list(sums):
+                found[layer] = sums.pop(layer).div_(sum(map(len, texts))).cpu()
+                if not found[layer].isfinite().all():
+                    raise ValueError(f"Some of {self.model.name}'s activations on the corpus are not finite.")
+                self._keep(paths[layer], found[layer])
         return [found[layer] for layer in paths]
 
     def _sample(self, tokens: int) -> list[str]:

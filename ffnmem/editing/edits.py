@@ -16,7 +16,7 @@ from torch import Tensor
 from ffnmem.engine.batches import run
 from ffnmem.engine.variants import Variant
 from ffnmem.interventions.base import Intervention, applied
-from ffnmem.model.kernels import linear, matrix
+from ffnmem.model.kernels import linear
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import isolated, replacing
@@ -83,7 +83,7 @@ class Edit(Intervention):
         if model.weights_hash() != self.weights_hash:
             raise ValueError(
                 f"This edit belongs to other weights: those of {self.model_name} when it was computed. "
-                f"{model.name} is another model, has another dtype, or is inside an edit already."
+                f"{model.name} is another model, was rounded to another dtype, or is inside an edit already."
             )
 
     def export(self, model: Model, folder: str | PathLike[str]) -> Path:
@@ -135,14 +135,10 @@ class Edit(Intervention):
 
 def updated(model: Model, updates: Mapping[int, Update]) -> Any:
     """A context in which the layers' down projections are replaced by copies with the updates added."""
-    weights = []
+    weights: list[tuple[Tensor, Tensor]] = []
     for layer, update in updates.items():
-        projection, neurons = model.network.projection(layer, "mlp.out"), update.neurons.to(model.device)
-        copy = projection.weight.detach().clone()
-        values = matrix(projection, copy).T
         change = linear(update.keys.to(model.device), update.values.T.to(model.device))
-        values.index_copy_(0, neurons, change.add_(values.index_select(0, neurons)).to(values.dtype))
-        weights.append((projection.weight, copy))
+        weights += model.network.ffns[layer].shifted(update.neurons, change)
     return replacing(weights)
 
 
@@ -161,7 +157,7 @@ def by_layer(model: Model, neurons: Neurons) -> dict[int, Int[Tensor, " neuron"]
 def erase(model: Model, neurons: Neurons) -> Edit:
     """An edit that zeroes the neurons' values, which equals `ablate` at all positions of every text."""
     updates = {
-        layer: Update.of_rows(own, -model.values(layer)[own])
+        layer: Update.of_rows(own, -model.values(layer, own))
         for layer, own in by_layer(model, neurons).items()
     }
     return Edit("erase", model.name, model.weights_hash(), updates)

@@ -105,6 +105,7 @@ class Options:
 
 def edits(model: Model, groups: Sequence[Sequence[Rewrite]], options: Options) -> Iterator[Edit]:
     """An edit of the unedited model for each group of rewrites."""
+    model.require("dense", "edit")
     layers = _layers(model, options)
     # Encoding first refuses a bad rewrite before the slow work.
     prompts = [[first_prompt(model, rewrite.new_fact) for rewrite in group] for group in groups]

@@ -95,7 +95,7 @@ def neuron_cards(
         if model.network.gated:
             table["sign"] = np.where(table["activation"] < 0, -1.0, 1.0)
     search = Search(pairs, table["sign"].to_numpy(), top_k, threshold=0.0, shading=True)
-    triggers = trigger_table(search, tally_corpus(model, search, corpus))
+    triggers = trigger_table(model, search, tally_corpus(model, search, corpus))
     return Cards(table, triggers, project_values(model, table, direction="both", facts=fact))
 
 

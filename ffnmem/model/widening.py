@@ -25,11 +25,11 @@ class _Widened(Tensor):
         wide = Tensor._make_wrapper_subclass(
             cls, weight.shape, strides=weight.stride(), dtype=torch.float32, device=weight.device
         )
-        wide.half_precision = weight  # type: ignore[attr-defined]
+        wide.half_precision = weight
         return wide
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if isinstance(args[0], cls) and (func.is_view or func in _LOOKUPS):
             found = func(args[0].half_precision.detach(), *args[1:], **kwargs or {})
             return tree_map_only(Tensor, cls, found) if func.is_view else found.float()

@@ -183,7 +183,9 @@ class Network:
         for module in nn.Module.modules(self.hf):
             hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
             if isinstance(module, HookPoint):
-                hooks += [handle.user_hook for handle in (*module.fwd_hooks, *module.bwd_hooks)]
+                # The bridge's own are permanent. It wraps the user's temporary ones in a function of its own.
+                handles = (*module.fwd_hooks, *module.bwd_hooks)
+                hooks += [handle.user_hook if handle.is_permanent else None for handle in handles]
         libraries = ("transformers.", "transformer_lens.", "accelerate.", "ffnmem.")
         return not all(str(getattr(hook, "__module__", "")).startswith(libraries) for hook in hooks)
 

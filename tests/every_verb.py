@@ -7,6 +7,7 @@ import copy
 import sys
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -235,7 +236,7 @@ def trace(c):
     p = c.prompt
     (noisy,) = corruption(c.model, [p], samples=1, noise=3.0, swap=None, seed=0)(p)
     table = ffnmem.trace(c.model, FACTS, samples=1, window=2, at="subject_last")
-    table = table[table["fact"] == FACT.id]
+    table, noisy = table[table["fact"] == FACT.id], replace(noisy, noise=noisy.noise.cpu())
     expected = plain_trace(c.judge, p, noisy, list(range(len(p))), table, 2)
     corrupted = c.judge.of(noisy, noise_hooks(noisy))
     assert abs(corrupted - c.judge.of(p)) > TOLERANCE
@@ -349,6 +350,7 @@ def walk_ffn(c):
 def linearize(c):
     fit = ffnmem.fit_linear(c.model, TEXTS, layers=1)
     weight, bias = ffnmem.collapse(c.model, fit, 1)
+    weight, bias = weight.cpu(), bias.cpu()
     seen, names = [], ("mlp", "intermediate", "fc1")
     with c.part(1, *names).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
         expected = c.judge.of(c.prompt, [("ffn", 1, lambda x: (seen[-1] @ weight + bias).view_as(x))])
@@ -375,12 +377,12 @@ def edit(c):
 
 def graft(c):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        plain = type(c.judge.model).from_pretrained(c.model.recipe["source"])
+        plain = type(c.judge.model).from_pretrained(c.model.recipe["source"], dtype=torch.float32)
         for weight in plain.parameters():
             weight *= 1 + 0.2 * torch.arange(weight.numel()).sin().view_as(weight)
         plain.save_pretrained(folder)
         c.judge.tokenizer.save_pretrained(folder)
-        donor, expected = ffnmem.load_model(folder), Oracle(folder).of(c.prompt)
+        donor, expected = ffnmem.load_model(folder, device="cpu"), Oracle(folder).of(c.prompt)
         parts = ["ffn", "attention", "norms", "embeddings"]
         yield ffnmem.graft(c.model, FACT, donor, parts=parts)["logprob_after"][0], expected
         yield from _exported(c, ffnmem.grafted(c.model, donor, {"keys": 0, "attention": 1}))

@@ -64,7 +64,7 @@ def tokenizer_for(architecture):
     return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
 
 
-def save(architecture, folder, **settings):
+def save(architecture, folder, dtype=torch.float32, **settings):
     """Write a tiny model whose biases and norms are random too, so that forgetting one shows."""
     tokenizer = tokenizer_for(architecture)
     kind, size = CONFIGS[architecture]
@@ -80,6 +80,6 @@ def save(architecture, folder, **settings):
         for weight in (*model.parameters(), *scalars):
             if weight.ndim == 1:
                 weight += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -21,6 +21,8 @@ from ffnmem.model.scope import overriding
 from ffnmem.progress import progress
 
 _MOST_ROWS = 128
+# Given a count in place of a slice, Gemma 4 would hide the other positions from its last layers' hooks.
+_LAST = slice(-1, None)
 
 
 def continuations(
@@ -81,8 +83,6 @@ def _write(
     texts: list[list[int]] = [[] for _ in prompts]
     if any(isinstance(step, Change) and step.site == "routing" for own in steps for step in own):
         raise ValueError("Routing can't be held while the model writes: new tokens have none to be held at.")
-    # Given a count and not an index, Gemma 4 would hide the other positions from its last layers' hooks.
-    last = torch.tensor([-1])
     cache, start, writing = None, 0, set(range(len(prompts)))
     for step, stop in enumerate(range(width, columns.shape[1] + 1)):
         spans = Spans(numbers, start - padding, lengths, stop - start)
@@ -96,7 +96,7 @@ def _write(
         cutting = ((network.blocks[layer], partial(_cut, model, taps, rows, layer)) for layer in taps.cuts)
         with network.hooks(hooks), overriding(cutting):
             inputs = {"input_ids": ids, "attention_mask": real[:, :stop], "position_ids": rows.positions}
-            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=last)
+            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=_LAST)
         # A head may be padded past the tokenizer's last token.
         logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float().to(device)
         ids = logits.argmax(1, keepdim=True) if draws is None else _draw(logits, draws[:, step])

@@ -1,20 +1,18 @@
 """Other rules for the backward pass. Each leaves the forward pass as it is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
 from typing import Any
 
-import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from ffnmem.engine.variants import SITES
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.scope import hooking, overriding
+from ffnmem.model.scope import Hook, hooking, overriding
 
 
 @contextmanager
@@ -83,21 +81,24 @@ def _held_norms(model: Model) -> Iterator[None]:
     network = model.network
     with (
         network.running(),
-        _HeldGelu(),
+        hooking(_held_gains(model)),
         overriding((norm, partial(hold, norm)) for norm in network.norms),
         network.hooks(("routing", layer, Tensor.detach) for layer in network.mixtures),
     ):
         yield
 
 
-class _HeldGelu(TorchFunctionMode):
-    """RoBERTa's head calls GELU as a function, so there is no module to hook."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **kwargs or {})
-        return _linear_in(result, args[0]) if func is F.gelu else result
+def _held_gains(model: Model) -> Iterator[tuple[nn.Module, Hook]]:
+    """Hooks before and after each nonlinearity outside the FFNs. RoBERTa's head has no module for its own."""
+    network, bridge = model.network, model.bridge
+    sided = [block for layer, block in enumerate(network.blocks) if network.side_input(layer)]
+    ends = [(block.per_layer_input_gate, block.act_fn) for block in sided]
+    if model.masked:
+        ends.append((bridge.mlm_head, getattr(bridge, "head_ln", bridge.ln_final).hook_in))
+    inputs: list[Tensor] = []
+    for before, after in ends:
+        yield before, inputs.append
+        yield after, lambda y: _linear_in(y, inputs.pop().to(y.device))
 
 
 def _scale(model: Model, norm: Any, x: Tensor) -> Tensor:

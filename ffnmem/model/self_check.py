@@ -187,17 +187,18 @@ def _check_inputs(model: Model, prompt: Passage, logits: Tensor) -> None:
 def _check_generation(model: Model, prompts: Sequence[Passage]) -> None:
     """Padding on the left and the KV cache must leave the last block's output as it is."""
     last, states = model.n_layers - 1, []
-    with suppress(*MISUSE):
+    try:
         with model.network.hooks([("residual", last, lambda x: states.append(x[:, -1].clone()))]):
             texts = continuations(model, prompts, 2)
-        longer = [replace(p, ids=p.ids + tuple(text[:1])) for p, text in zip(prompts, texts, strict=True)]
-        reads = (Read("residual", last, range(p.answer[0], len(p))) for p in longer)
-        outcomes = run(model, [Variant(p, reads=[read]) for p, read in zip(longer, reads, strict=True)])
-        found = torch.stack(states, dim=1).to(model.device)
-        pairs = [(own[: len(one.values[0])], one.values[0]) for own, one in zip(found, outcomes, strict=True)]
-        if all(_close(*pair, _tolerance(model)) for pair in pairs):
-            return
-    model.refusals["generation"] = "padding or its KV cache changes what it computes"
+    except MISUSE as error:
+        model.refusals["generation"] = f"it fails with padding or a KV cache ({error})"
+        return
+    longer = [replace(p, ids=p.ids + tuple(text[:1])) for p, text in zip(prompts, texts, strict=True)]
+    variants = [Variant(p, reads=[Read("residual", last, range(p.answer[0], len(p)))]) for p in longer]
+    found = torch.stack(states, dim=1).to(model.device)
+    for own, outcome in zip(found, Batch(model, longer).run(variants, head=False), strict=True):
+        if not _close(own[: len(outcome.values[0])], outcome.values[0], _tolerance(model)):
+            model.refusals["generation"] = "padding or its KV cache changes what it computes"
 
 
 def _check_ffns(model: Model) -> None:

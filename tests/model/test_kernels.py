@@ -1,5 +1,8 @@
 """Both matrix kernels are tested, whichever this processor is given."""
 
+import os
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,3 +29,25 @@ def test_products_and_gradients_equal_torchs(onednn, transposed, batch, monkeypa
     found, expected = kernels.linear(x, weight, bias), F.linear(x, weight, bias)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, upstream) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_half_precision_weights_give_what_their_fp32_copy_does(dtype, transposed, monkeypatch):
+    monkeypatch.setattr(kernels, "_WIDENED_ON_CPU", 7 * 40)
+    seeded = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(shape, generator=seeded) for shape in [(3, 5, 24), (40, 24), (40,)])
+    weight = (weight.T.contiguous().T if transposed else weight).to(dtype)
+    x.requires_grad_()
+    found, expected = kernels.linear(x, weight, bias), F.linear(x, weight.float(), bias)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("broken", [None, lambda x, weight, bias: F.linear(x, weight)])
+def test_a_torch_without_the_private_call_still_multiplies(broken, monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN", True)
+    monkeypatch.setattr(kernels, "_thread", threading.local())
+    monkeypatch.setattr(kernels, "_onednn", broken)
+    assert kernels.linear(torch.ones(1, 2), torch.ones(1, 2), torch.ones(1)).item() == 3
+    assert not kernels._CACHE_SIZES.keys() & os.environ.keys()

@@ -6,11 +6,12 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources.transformers import helpers
 
 import ffnmem
 from ffnmem import Fact
-from ffnmem.model import network
-from tests.tiny import ARCHITECTURES
+from ffnmem.model import checkpoints, loading, network, placement
+from tests.tiny import ARCHITECTURES, save
 
 FACT = Fact("The capital of France is", "Paris", subject="France")
 
@@ -30,15 +31,6 @@ def test_a_bridge_gives_the_same_numbers_and_no_bos(tiny, folder):
     assert (model.bridge, model.n_layers, model.n_neurons, model.name) == (bridge, 3, 48, "model")
     assert logprob(model) == pytest.approx(logprob(tiny("gpt2")), abs=1e-5)
     assert bridge.original_model.training
-
-
-@pytest.mark.parametrize("dtype", ["bf16", torch.float16])
-@pytest.mark.parametrize("architecture", ["llama", "bert"])
-def test_half_precision(tiny, tiny_folder, architecture, dtype):
-    model = ffnmem.load_model(tiny_folder(architecture), dtype=dtype)
-    assert model.dtype.itemsize == 2
-    assert logprob(model) == pytest.approx(logprob(tiny(architecture)), rel=0.03)
-    assert ffnmem.attribute(model, FACT, at="all", top_k=3).score.gt(0).all()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -122,3 +114,60 @@ def test_an_export_replaces_nothing(tiny, tiny_folder, tmp_path):
             tiny("gpt2").export(taken)
     with pytest.raises(ValueError, match="Can't write"):
         tiny("gpt2").export(tmp_path / "file/below")
+
+
+def test_a_multimodal_model_installs_nothing(tiny_folder, monkeypatch):
+    reached = []
+    monkeypatch.setattr(helpers, "_ensure_torchvision", lambda: reached.append(True))
+    folder = tiny_folder("gemma3mm")
+    ffnmem.load_model(folder)
+    assert not reached
+    TransformerBridge.boot_transformers(str(folder), device="cpu")
+    assert reached
+
+
+def test_mps_is_used_only_on_request(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert [placement.device_map(asked)[""].type for asked in (None, "auto", "mps")] == ["cpu", "cpu", "mps"]
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    assert [placement.device_map(asked) for asked in (None, "auto")] == [{"": torch.device("cuda")}, "auto"]
+
+
+def test_a_bridge_is_not_credited_with_the_commit_of_main(folder, monkeypatch):
+    monkeypatch.setattr(loading, "_commit", lambda _, revision: f"commit of {revision or 'main'}")
+    bridge = TransformerBridge.boot_transformers(str(folder), device="cpu")
+    assert ffnmem.load_model(bridge).revision is None
+    assert ffnmem.load_model(bridge, revision="step1").revision == "commit of step1"
+
+
+def test_an_export_keeps_the_stop_tokens(folder, tmp_path):
+    settings = {"eos_token_id": [2, 7], "temperature": 0.6}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    again = ffnmem.load_model(ffnmem.load_model(folder).export(tmp_path / "out"))
+    assert (again.end_tokens, again.network.hf.generation_config.temperature) == ({2, 7}, 0.6)
+
+
+def test_a_change_that_a_checkpoint_cannot_hold_is_not_exported(folder, tmp_path):
+    model = ffnmem.load_model(folder)
+    before = model.fingerprint()
+    model.bridge.blocks[1].attn.q.original_component.weight.data += 1
+    assert model.fingerprint() != before
+    with pytest.raises(ValueError, match="fused projection"):
+        model.export(tmp_path / "out")
+
+
+def test_weights_are_hashed_again_only_when_they_change(tmp_path, monkeypatch):
+    model = ffnmem.load_model(save("gpt2", tmp_path, hidden_size=512, n_inner=512, num_hidden_layers=1))
+    seen, read = {model.weights_hash()}, []
+    monkeypatch.setattr(checkpoints, "full_precision", lambda part: read.append(part) or part)
+    assert model.weights_hash() in seen
+    assert not read
+    for values in (model.values(0)[3, 3:4], model.values(0).data[7], model.values(0).data[:, 9]):
+        values += 1
+        seen.add(model.weights_hash())
+    assert len(seen) == 4
+
+
+def test_longrope_is_kept_to_the_length_at_which_a_batch_cannot_change_it(tiny):
+    assert tiny("phi3long").vocabulary.context == 64

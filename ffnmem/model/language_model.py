@@ -110,7 +110,7 @@ class Model:
     @property
     def device(self) -> torch.device:
         """Where inputs and results are. A spread model has blocks on other devices too."""
-        return self.bridge.embed.original_component.weight.device
+        return self.network.embedding.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -121,7 +121,7 @@ class Model:
     @property
     def arithmetic(self) -> torch.dtype:
         """What is computed in: fp32, unless the weights are wider."""
-        return torch.promote_types(self.network.ffns[0].value_weights[0].dtype, torch.float32)
+        return torch.promote_types(self.network.embedding.weight.dtype, torch.float32)
 
     def values(self, layer: int, neurons: Any = None) -> Float[Tensor, "neuron model"]:
         """Each neuron's value. In a dense layer this is a view of the weights: a write changes the model.

@@ -76,6 +76,7 @@ class Network:
         self.masked = masked
         self.blocks = list(bridge.blocks)
         self.hf = bridge.original_model
+        self.embedding = bridge.embed.original_component
         self._modules = list(nn.Module.modules(self.hf))
         self._fast = list(fast_forwards(self._modules))
         scope_weights(self._modules)

@@ -15,7 +15,7 @@ from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt, encode
 from ffnmem.splitting import splits
-from ffnmem.units import WITHOUT_ROWS, for_facts
+from ffnmem.units import WITHOUT_ROWS, for_facts, unit_columns
 from ffnmem.validation import check_choice, check_count
 
 THRESHOLDS = {"integrated_gradients": 0.2, "activation": 0.5}
@@ -71,7 +71,9 @@ def knowledge_neurons(
     found["order"] = found["fact"].map({fact.id: place for place, fact in enumerate(facts)})
     chosen = found[keep].sort_values(["order", "score"], ascending=[True, False])
     chosen = chosen if k is None else chosen.groupby("fact").head(k)
-    chosen = for_facts(chosen[["fact", "layer", "neuron", "score", "share"]].reset_index(drop=True), facts)
+    units = unit_columns(model, "neuron", chosen[["layer", "neuron"]].to_numpy())
+    chosen = chosen.assign(**units)[["fact", *units, "score", "share"]]
+    chosen = for_facts(chosen.reset_index(drop=True), facts)
     if bare := chosen.attrs.get(WITHOUT_ROWS):
         logging.getLogger("ffnmem").warning(
             "%d of %d facts have no knowledge neurons, such as %r. "

@@ -23,7 +23,7 @@ from ffnmem.model.prompts import Prompt, encode, encode_fact
 from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.splitting import seed_for, splits
-from ffnmem.units import for_facts, unit_columns
+from ffnmem.units import as_neurons, existing, for_facts, unit_columns
 from ffnmem.validation import check_choice, check_count
 
 ERASING = ("specific", "knowledge_neurons", "gradient", "random")
@@ -125,8 +125,9 @@ def blocks(
 
 
 def neuron_table(model: Model, fact: Fact, choice: Choice) -> pd.DataFrame:
-    columns = unit_columns(model, "neuron", choice.units)
-    return pd.DataFrame({"fact": str(fact.id), **columns, "score": choice.scores})
+    real = existing(model, "neuron")[tuple(choice.units.T)]
+    columns = unit_columns(model, "neuron", choice.units[real])
+    return pd.DataFrame({"fact": str(fact.id), **columns, "score": choice.scores[real]})
 
 
 def selector(method: str, k: int, seed: int, options: dict[str, Any]) -> Selector:
@@ -151,7 +152,7 @@ def selector(method: str, k: int, seed: int, options: dict[str, Any]) -> Selecto
         first, *others = (prompt.alone for prompt in target.wordings)
         fact = replace(first, paraphrases=[other.prompt for other in others])
         table = knowledge_neurons(clean.model, fact, k=k, **options)
-        return Choice(table[["layer", "neuron"]].to_numpy(np.int64), table["score"].to_numpy())
+        return Choice(as_neurons(clean.model, table).pairs, table["score"].to_numpy())
 
     if method == "specific":
         return specific

@@ -25,3 +25,9 @@ def titled(opening: str, rows: pd.DataFrame) -> str:
     names = [rows[column].iloc[0] for column in ("prompt", "fact") if column in rows]
     name = " ".join(names[0].split()) if names else "the fact"
     return f"{opening} {name if len(name) <= 44 else '…' + name[-43:]}"
+
+
+def neuron_names(rows: pd.DataFrame) -> tuple[list[str], str]:
+    """Each row's neuron as layer·neuron, or in a mixture as layer·expert·neuron, and the axis's label."""
+    parts = rows.filter(["layer", "expert", "neuron"])
+    return ["·".join(map(str, row)) for row in parts.to_numpy()], "·".join(parts).capitalize()

@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ffnmem.plot.inputs import of_first_prompt, rows_of, titled
+from ffnmem.plot.inputs import neuron_names, of_first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
 from ffnmem.validation import check_choice, check_count
 
@@ -132,10 +132,12 @@ def contrast(
     ax.hlines(y, rows["mean_first"], rows["mean_second"], color=GREY, linewidth=1)
     ax.plot(rows["mean_first"], y, "o", color=RED, label=labels[0])
     ax.plot(rows["mean_second"], y, "s", color=BLUE, label=labels[1])
-    names = [f"{'* ' * (r.p_value < _SIGNIFICANT)}{r.layer}·{r.neuron}" for r in rows.itertuples()]
-    ax.set_yticks(y, names)
+    names, label = neuron_names(rows)
+    ax.set_yticks(
+        y, ["* " * (p < _SIGNIFICANT) + name for p, name in zip(rows["p_value"], names, strict=True)]
+    )
     ax.set_ylim(len(rows) - 0.4, -1.6)
     title = "Neurons that separate the groups (* p < 0.05 over all neurons)"
-    ax.set(xlabel="Mean activation at the word", ylabel="Layer·neuron", title=title)
+    ax.set(xlabel="Mean activation at the word", ylabel=label, title=title)
     ax.legend(loc="upper right", ncols=2, borderaxespad=0)
     return ax

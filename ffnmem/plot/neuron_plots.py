@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ffnmem.plot.inputs import of_first_prompt, rows_of, titled
+from ffnmem.plot.inputs import neuron_names, of_first_prompt, rows_of, titled
 from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
 from ffnmem.validation import check_count
 
@@ -34,9 +34,10 @@ def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None)
     rows = of_first_prompt(table).nlargest(count, "score")
     ax = axes(ax, size=(4.8, 1.2 + 0.19 * len(rows)))
     ax.barh(range(len(rows)), rows["score"], color=BLUE)
-    ax.set_yticks(range(len(rows)), [f"{row.layer}·{row.neuron}" for row in rows.itertuples()])
+    names, label = neuron_names(rows)
+    ax.set_yticks(range(len(rows)), names)
     ax.set_ylim(len(rows) - 0.4, -0.6)
-    ax.set(xlabel="Score", ylabel="Layer·neuron", title=titled("Top neurons for", rows))
+    ax.set(xlabel="Score", ylabel=label, title=titled("Top neurons for", rows))
     return ax
 
 

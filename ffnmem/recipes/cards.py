@@ -20,11 +20,10 @@ from ffnmem.model.prompts import Prompt, encode
 from ffnmem.model.scope import isolated
 from ffnmem.reports.pages import template
 from ffnmem.splitting import splits
-from ffnmem.units import Neurons, as_neurons
+from ffnmem.units import Neurons, as_neurons, unit_columns
 from ffnmem.validation import check_count
 
 MOST_CARDS = 200
-_KEY = ["layer", "neuron"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,19 +42,19 @@ class Cards:
         for card in self._cards():
             best, tokens = card["best"], ", ".join(repr(row["token"]) for row in card["promoted"][:5])
             fired = "nothing in the corpus" if best["dead"] else f"{best['token']!r} in {best['context']!r}"
-            lines.append(
-                f"Layer {card['layer']}, neuron {card['neuron']}: fires on {fired}; promotes {tokens}"
-            )
+            lines.append(f"{card['name']}: fires on {fired}; promotes {tokens}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return template("cards.html").render(cards=self._cards())
 
     def _cards(self) -> list[dict[str, Any]]:
-        triggers, values = self.triggers.groupby(_KEY), self.values.groupby([*_KEY, "direction"])
+        names = [name for name in ("layer", "expert", "neuron") if name in self.neurons]
+        triggers, values = self.triggers.groupby(names), self.values.groupby([*names, "direction"])
         cards: list[Any] = self.neurons.to_dict("records")
         for card in cards:
-            key = card["layer"], card["neuron"]
+            key = tuple(card[name] for name in names)
+            card["name"] = ", ".join(f"{name} {card[name]}" for name in names).capitalize()
             found = triggers.get_group(key).to_dict("records")
             # GELU nears 0 from below where a key matches worst, so only tokens that fire are shown.
             card["best"], card["triggers"] = (
@@ -87,7 +86,7 @@ def neuron_cards(
     pairs = units.pairs if fact is None else units.of(fact)
     if not 0 < len(pairs) <= MOST_CARDS:
         raise ValueError(f"Cards are for 1 to {MOST_CARDS} neurons, not {len(pairs):,}.")
-    table = pd.DataFrame(pairs, columns=_KEY).assign(sign=1.0)
+    table = pd.DataFrame(unit_columns(model, "neuron", pairs)).assign(sign=1.0)
     if fact is not None:
         prompt = encode(model, fact)[0]
         corpus = ordinary_text(prompt) if corpus is None else corpus

@@ -58,7 +58,7 @@ def neurons_part(model: Model, fact: Fact) -> Part:
         [text],
         {"neurons": neurons, "places": places},
         {"top_neurons": (plot.top_neurons, "neurons"), "attribution_map": (plot.attribution_map, "places")},
-        neurons[["layer", "neuron", "activation", "score"]].head(SHOWN),
+        neurons.filter(["layer", "expert", "neuron", "activation", "score"]).head(SHOWN),
     )
 
 

@@ -41,15 +41,12 @@ class Tap:
 
     def _on_routed(self, rows: Layout, routed: Routed) -> Routed:
         """A shift gives a neuron an activation even where its expert isn't chosen, so it needs a column."""
-        every = np.arange(routed.size)
+        shifted = [np.zeros(0, dtype=int)]
         for changes in self.stages.values():
-            changes[:] = [
-                (v, replace(c, units=every) if c.units is None and c.shift is not None else c)
-                for v, c in changes
-            ]
+            changes[:] = [(v, part) for v, change in changes for part in _sparse(change, routed.size)]
+            shifted += [np.asarray(change.units) for _, change in changes if change.shift is not None]
         if self.stages:
-            shifted = [c.units for changes in self.stages.values() for _, c in changes if c.shift is not None]
-            routed = routed.admit(_on(routed.x, np.unique(np.concatenate([every[:0], *shifted]))))
+            routed = routed.admit(_on(routed.x, np.unique(np.concatenate(shifted))))
         self._routed = routed
         self._act(rows, routed.x, routed.dense)
         if self.reads and torch.is_grad_enabled():
@@ -122,6 +119,19 @@ class Taps:
             mask.dtype
         ).min
         return mask
+
+
+def _sparse(change: Change, size: int) -> list[Change]:
+    """The change with a shift for no more units than it moves. Another prompt's are mostly zero too."""
+    if change.shift is None:
+        return [change]
+    units = np.arange(size) if change.units is None else np.asarray(change.units)
+    shift = change.shift.expand(len(change.positions), len(units))
+    moves = shift.any(0).cpu().numpy()
+    shifting = replace(change, units=units[moves], shift=shift[:, torch.from_numpy(moves)])
+    if change.units is None:
+        return [replace(change, shift=None), replace(shifting, scale=1.0)]
+    return [replace(change, units=units[~moves], shift=None), shifting]
 
 
 def _on(like: Tensor, indices: np.ndarray) -> Tensor:

@@ -18,6 +18,8 @@ from ffnmem.model.kernels import is_projection, linear, matrix
 from ffnmem.model.scope import hooking, overriding
 from ffnmem.model.widening import stored
 
+_VALUES_AT_A_TIME = 4096
+
 
 @dataclass(frozen=True)
 class Routed:
@@ -163,8 +165,10 @@ class Mixture:
             terms.append(linear(dense, matrix(ffn.down)))
             if ffn.down.bias is not None:
                 terms.append(gain * ffn.down.bias.detach())
-        if len(routed.admitted):
-            terms.append(linear(admitted, ffn.values(routed.admitted).T))
+        for start in range(0, len(routed.admitted), _VALUES_AT_A_TIME):
+            some = slice(start, start + _VALUES_AT_A_TIME)
+            # These activations are given, and depend on nothing below.
+            terms.append(linear(admitted[:, some].detach(), ffn.values(routed.admitted[some]).T))
         return sum(terms[1:], terms[0])
 
 

@@ -16,7 +16,7 @@ from transformer_lens.hook_points import HookPoint
 
 from ffnmem.model.experts import Mixture
 from ffnmem.model.ffn import FFN, is_norm, unwrapped
-from ffnmem.model.kernels import fast_forwards, is_projection, matrix, project
+from ffnmem.model.kernels import fast_forwards, is_projection, matrix
 from ffnmem.model.scope import Hook, current, hooking, overriding, scope_weights, scoped
 
 Site = Literal[
@@ -121,9 +121,9 @@ class Network:
             reader = self.projection(layer, "attn.o")
             self.heads.append((count, matrix(reader).shape[1] // count))
             if layer in self.recurrent:
-                before, after = nn.Identity(), nn.Identity()
-                self._points |= {("channels", layer): before, ("attention", layer): after}
-                self._fast.append((reader, partial(_project_between, reader, before, after)))
+                before = nn.Identity()
+                reader.register_forward_pre_hook(lambda _, inputs, point=before: point(inputs[0]))
+                self._points |= {("channels", layer): before, ("attention", layer): reader}
         self.n_heads, self.head_size = map(max, zip(*self.heads, strict=True))
 
     @contextmanager
@@ -202,7 +202,7 @@ class Network:
 
     def after_attention(self, layer: int) -> list[nn.Module]:
         """The block's projections that no other position depends on."""
-        names = [] if layer in self.recurrent else ["attn.o"]
+        names = ["attn.o"]
         names += [] if layer in self.mixtures else ["mlp.in", "mlp.out", *["mlp.gate"] * self.gated]
         return list(filter(is_projection, (self.projection(layer, name) for name in names)))
 
@@ -248,10 +248,6 @@ class Network:
 
     def _as_block_output(self, hidden: Tensor) -> Any:
         return (hidden, None) if self._returns_tuple else hidden
-
-
-def _project_between(module: nn.Module, before: nn.Module, after: nn.Module, x: Tensor) -> Tensor:
-    return after(project(module, before(x)))
 
 
 def _constant(value: Any, *_args: Any, **_kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ from ffnmem import HoldRouting, Scale
 from ffnmem.engine.batches import run
 from ffnmem.engine.variants import Read, Variant
 from ffnmem.model.prompts import encode
-from tests.every_verb import FACT
+from tests import planted, planted_mixture
+from tests.every_verb import FACT, TEXTS
 from tests.oracle import scaled
 
 # In "glm4_moe", layer 0 is dense with 48 neurons. The others have 4 experts of 16, and a shared one of 16.
@@ -91,3 +92,24 @@ def test_the_table_of_experts_has_each_choice_and_its_effect(tiny, oracle):
     plt.close(ax.figure)
     with pytest.raises(ValueError, match="needs a mixture of experts"):
         ffnmem.experts(tiny("gpt2"), FACT)
+
+
+def test_facts_taught_to_a_mixture_are_found_in_their_experts(tmp_path):
+    neurons = planted_mixture.save(tmp_path, seed=4)
+    model, facts = ffnmem.load_model(tmp_path), list(neurons)
+    for method in ("specific", "transplant"):
+        found = ffnmem.locate(model, facts, method=method, k=8, controls=planted.FACTS)
+        assert planted_mixture.ranks(found, neurons) == [1, 1, 1]
+    verdict = ffnmem.verify(model, facts[0], controls=planted.FACTS, samples=19)
+    for table in (verdict.neurons, verdict.carriers):
+        assert planted_mixture.ranks(table, neurons)[0] == 1
+
+
+def test_cards_and_figures_name_the_expert(tiny):
+    model = tiny("glm4_moe")
+    assert "Layer 1, expert 2, neuron 5" in repr(ffnmem.neuron_cards(model, NAMED, FACT, corpus=TEXTS))
+    ax = ffnmem.plot.top_neurons(ffnmem.attribute(model, FACT, neurons=NAMED))
+    assert {label.get_text() for label in ax.get_yticklabels()} == {"0·-1·47", "1·2·5", "2·-1·3"}
+    plt.close(ax.figure)
+    chance = ffnmem.locate(model, FACT, method="random", k=1000)
+    assert len(chance) == len(chance.drop_duplicates(["layer", "expert", "neuron"])) == 48 + 2 * 80

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from numbers import Real
@@ -70,7 +71,8 @@ class ToMean(_OnUnits):
 
     def steps(self, model: Model) -> Steps:
         site, changes = SITES[self.units.kind], self._changer(model)
-        means = cache(lambda texts: mean_activations(model, texts or self.corpus, site))
+        outside = copy_context()  # The means are taken later, when this intervention may be in force.
+        means = cache(lambda texts: outside.run(mean_activations, model, texts or self.corpus, site))
         own_text = self.corpus is None
         return lambda p: changes(p, 0.0, means(tuple(ordinary_text(p)) if own_text else ()))
 

@@ -26,6 +26,7 @@ from ffnmem.model.network import Network
 from ffnmem.model.quiet import quiet_libraries
 from ffnmem.model.scope import isolated
 from ffnmem.model.self_check import MISUSE, Reference, check
+from ffnmem.model.templates import chat_template
 from ffnmem.model.vocabulary import Vocabulary
 from ffnmem.validation import check_choice, check_count
 
@@ -47,6 +48,9 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     prepend_bos: bool | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    thinking: bool = False,
     trust_remote_code: bool = False,
     memory: int | None = None,
 ) -> Model:
@@ -59,6 +63,9 @@ def load_model(
 
     `prepend_bos` defaults to what the tokenizer does. A model's own code runs only with `trust_remote_code`.
     `memory` is the budget in bytes for working tensors: 2 GiB, or on CUDA half of what is free.
+
+    Questions go through the tokenizer's chat template if it has one, unless `chat` is False. `system` is the
+    system prompt, and `thinking` lets a reasoning model think before it replies.
     """
     if dtype is not None:
         dtype = str(dtype).removeprefix("torch.")
@@ -66,6 +73,7 @@ def load_model(
     if memory is not None:
         check_count("memory", memory)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    asking: dict[str, Any] = {"chat": chat, "system": system, "thinking": thinking}
     is_bridge = isinstance(source, TransformerBridge)
     if not is_bridge and not isinstance(source, str | os.PathLike):
         raise ValueError(
@@ -87,14 +95,21 @@ def load_model(
                 raise ValueError(
                     f"the experts of {config.model_type} lie outside its FFNs, which is unsupported."
                 )
+            template = chat_template(tokenizer, masked=network.masked, **asking)
             vocabulary = Vocabulary.of(
-                tokenizer, masked=network.masked, prepend_bos=prepend_bos, context=_context(bridge)
+                tokenizer,
+                masked=network.masked,
+                prepend_bos=prepend_bos,
+                context=_context(bridge),
+                template=template,
             )
+            if not is_bridge:
+                _share_tokenizer(bridge, vocabulary)
         except Exception as error:  # the libraries raise a dozen kinds for a wrong name or a broken file
             raise ValueError(f"Can't load {name}: {' '.join(str(error).split())}") from error
 
         recipe = {"source": None if is_bridge else origin, "dtype": dtype, "prepend_bos": prepend_bos}
-        recipe |= {"device": _as_text(device), "memory": memory, **options}
+        recipe |= {"device": _as_text(device), "memory": memory, **options, **asking}
         # A bridge doesn't record the revision that it was booted at.
         commit = None if is_bridge and revision is None else _commit(origin, revision)
         model = Model(network, vocabulary, name, commit, recipe, memory or _MEMORY)
@@ -193,6 +208,14 @@ def _plain_model(
     if empty is not None:
         placement.restore_constants(plain, empty)
     return plain
+
+
+def _share_tokenizer(bridge: Any, vocabulary: Vocabulary) -> None:
+    """Booting gives the bridge a tokenizer that adds a BOS. Make the bridge tokenise as ffnmem does."""
+    tokenizer = vocabulary.tokenizer_copy()
+    tokenizer.pad_token = bridge.tokenizer.pad_token
+    bridge._tokenizer = tokenizer  # The public setter would add the BOS again.
+    bridge.cfg.default_prepend_bos = bridge.cfg.tokenizer_prepends_bos = bool(vocabulary.opening)
 
 
 def _adopt(bridge: Any, device: Any, dtype: str | None, options: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 The verbs that the oracle judges must equal it, and the others must give what they give on the CPU.
 """
 
+import os
 import sys
 import tempfile
 
@@ -11,7 +12,7 @@ import torch
 
 import ffnmem
 from ffnmem import Rewrite
-from tests import every_verb, simulated_device, tiny
+from tests import every_verb, planted, planted_mixture, simulated_device, tiny
 from tests.every_verb import FACT, TEXTS
 from tests.oracle import BLOCKS, Oracle, loader_for, path_in
 
@@ -39,20 +40,17 @@ def spread(judge):
 
 def tables(model):
     """The results of the verbs that the oracle doesn't judge."""
-    facts = ffnmem.load_facts("bundled", language="en", relations="capital")[:12]
     neurons = ffnmem.attribute(model, FACT, top_k=4)
-    yield ffnmem.locate(model, facts[:1], k=4)
-    yield ffnmem.verify(model, facts[:1]).labels
-    yield ffnmem.knows(model, facts[:2])
-    yield ffnmem.against_chance(model, FACT)
+    yield ffnmem.against_chance(model, FACT, neurons)
     yield ffnmem.attribute(model, FACT, method="integrated_gradients", top_k=3)
     yield ffnmem.ablate(model, FACT, neurons, baseline="mean", corpus=TEXTS)
     yield ffnmem.trace(model, FACT, swap="Peru", method="gradient")
-    yield ffnmem.knock_out(model, FACT, neurons)
+    yield ffnmem.knock_out(model, FACT, neurons, layers=model.n_layers - 1)
     yield ffnmem.neuron_cards(model, neurons, FACT, corpus=TEXTS, top_k=2).values
     if model.n_experts:
         yield ffnmem.experts(model, FACT)
         yield ffnmem.measure(model, FACT, [ffnmem.Scale(neurons, -9), ffnmem.HoldRouting()])
+    if "dense" in model.refusals:
         return
     for method in ("memit", "neurons", "swap"):
         settings = {} if method == "swap" else {"steps": 2, "prefixes": 1}
@@ -61,23 +59,36 @@ def tables(model):
         yield ffnmem.evaluate_edit(model, made, Rewrite(FACT, "Rome"), corpus=TEXTS).prompts
 
 
+def verdicts(model):
+    """The same for the verbs that go far only on a fact that the model knows."""
+    fact, controls = planted.FACTS[0], planted.FACTS
+    for method in ("transplant", "knowledge_neurons"):
+        yield ffnmem.locate(model, fact, method=method, k=2, controls=controls)
+    yield ffnmem.verify(model, fact, controls=controls, k=4, samples=19).answers
+
+
 def main(names):
     with tempfile.TemporaryDirectory() as scratch:
         dtypes = {name: SAMPLE.get(name, torch.float32) for name in names or SAMPLE}
         folders = {name: tiny.save(name, f"{scratch}/{name}", dtype) for name, dtype in dtypes.items()}
-        expected = {name: list(tables(ffnmem.load_model(folder))) for name, folder in folders.items()}
+        planted_mixture.save(folders.setdefault("planted", f"{scratch}/planted"), seed=4)
+        verbs = {name: tables if name in dtypes else verdicts for name in folders}
+        os.environ["FFNMEM_CACHE"] = f"{scratch}/cpu"
+        expected = {
+            name: list(verbs[name](ffnmem.load_model(folders[name], device="cpu"))) for name in folders
+        }
+        os.environ["FFNMEM_CACHE"] = f"{scratch}/simulated"
         simulated_device.install()
         for name, folder in folders.items():
             judge = Oracle(folder)
-            model = ffnmem.load_model(folder, device=spread(judge), dtype=dtypes[name])
+            model = ffnmem.load_model(folder, device=spread(judge), dtype=dtypes.get(name))
             assert {str(model.values(layer).device) for layer in (0, 1)} == {"sim:0", "sim:1"}
-            errors = [error for error in every_verb.errors(model, judge).values() if error is not None]
-            assert all(error <= every_verb.TOLERANCE for error in errors), errors
-            for found, table in zip(tables(model), expected[name], strict=True):
+            assert model.refusals == ffnmem.load_model(folder, device="cpu").refusals, model.refusals
+            errors = every_verb.errors(model, judge) if name in dtypes else {}
+            assert all(error is None or error <= every_verb.TOLERANCE for error in errors.values()), errors
+            for found, table in zip(verbs[name](model), expected[name], strict=True):
                 pd.testing.assert_frame_equal(found, table, atol=every_verb.TOLERANCE, rtol=1e-3)
-            print(
-                f"{name}: every verb runs on two devices, within {max(errors):.0e} of the oracle.", flush=True
-            )
+            print(f"{name}: every verb gives the same on two devices.", flush=True)
 
 
 if __name__ == "__main__":

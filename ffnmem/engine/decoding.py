@@ -1,6 +1,6 @@
 """Let a model write, under the interventions in force: many texts at a time, with a KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from ffnmem.engine.batches import run
 from ffnmem.engine.memory import cached_tokens
 from ffnmem.engine.packing import Layout, Spans
 from ffnmem.engine.taps import Taps
-from ffnmem.engine.variants import Change, Variant, in_force, within
+from ffnmem.engine.variants import Change, Step, Variant, in_force, within
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import overriding
@@ -79,10 +79,8 @@ def _write(
     ids = torch.tensor(
         [(0,) * n + p.ids[: width - n] for p, n in zip(prompts, padding, strict=True)], device=device
     )
-    steps, ends = [in_force(model, prompt) for prompt in prompts], model.end_tokens
+    steps, ends = [list(_steps(model, prompt)) for prompt in prompts], model.end_tokens
     texts: list[list[int]] = [[] for _ in prompts]
-    if any(isinstance(step, Change) and step.site == "routing" for own in steps for step in own):
-        raise ValueError("Routing can't be held while the model writes: new tokens have none to be held at.")
     cache, start, writing = None, 0, set(range(len(prompts)))
     for step, stop in enumerate(range(width, columns.shape[1] + 1)):
         spans = Spans(numbers, start - padding, lengths, stop - start)
@@ -107,6 +105,13 @@ def _write(
         if not writing:
             break
     return texts
+
+
+def _steps(model: Model, prompt: Passage) -> Iterator[Step]:
+    """A token that is yet to be written has no routing to be held at."""
+    for step in in_force(model, prompt):
+        holds = isinstance(step, Change) and step.site == "routing"
+        yield from within([step], 0, prompt.answer[0] + 1) if holds else [step]
 
 
 def _cut(model: Model, taps: Taps, rows: Layout, layer: int, /, *args: Any, **kwargs: Any) -> Any:

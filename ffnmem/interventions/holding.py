@@ -19,6 +19,7 @@ class HoldRouting(Intervention):
     """Give each token the experts and routing weights that it has in the unchanged model.
 
     That is the model without the other interventions of the same list, and without those applied later.
+    Tokens that the model goes on to write are routed live.
     """
 
     reads_unchanged = True

@@ -100,7 +100,7 @@ def linear(
 
     A weight in half precision gives what its fp32 copy would.
     """
-    weight = stored(weight)
+    weight, bias = stored(weight), None if bias is None else full_precision(bias)
     if x.dtype in HALVES or x.device != weight.device:
         x = full_precision(x).to(weight.device)
     return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _multiply(x, weight.detach(), bias)

@@ -75,8 +75,8 @@ def test_routing_is_live_unless_it_is_held(tiny, oracle):
             )
     with ffnmem.applied(model, HoldRouting()):
         assert ffnmem.ablate(model, FACT, neurons)["logprob_after"][0] == pytest.approx(float(held), abs=1e-4)
-        with pytest.raises(ValueError, match="can't be held"):
-            ffnmem.generate(model, FACT)
+        held_text = ffnmem.generate(model, FACT)["before"]
+    assert held_text.equals(ffnmem.generate(model, FACT)["before"])
 
 
 def test_the_table_of_experts_has_each_choice_and_its_effect(tiny, oracle):

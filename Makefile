@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint reports
+.PHONY: demo test devices architectures lint reports
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,12 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+devices: .venv/installed
+	$(BIN)/python -m tests.on_devices
+
+architectures: .venv/installed
+	$(BIN)/python -m tests.every_verb
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -84,7 +84,8 @@ class Checkpoint:
         ).flatten()
         sample = flat[::_SAMPLE_STEP] if len(flat) > _SAMPLED_ABOVE else flat
         number = self._numbers.setdefault(weight, next(self._next))
-        return number, weight._version, xxhash.xxh3_64_intdigest(_bytes(sample.cpu()))
+        writes = next(self._next) if weight.is_inference() else weight._version
+        return number, writes, xxhash.xxh3_64_intdigest(_bytes(sample.cpu()))
 
     def _tensor(self, name: str) -> Tensor:
         """Follow a plain model's name for a tensor through the bridge's wrappers."""

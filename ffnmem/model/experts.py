@@ -99,6 +99,10 @@ class Mixture:
         x = self.points["ffn_input"](x)
         own, seen, factors = self._route(x, args, kwargs)
         gains = (own[0] if isinstance(own, tuple) else own).reshape(-1, x.shape[-1])
+        if gains[:, 2:].any():
+            raise ValueError(
+                "A hook on the experts' own output, or this kind of mixture, does more than scale it."
+            )
         routing = gains.new_zeros(len(gains), self.n_experts)
         if "experts" in seen:
             inputs, chosen, weights = seen["experts"]

@@ -117,9 +117,7 @@ def load_model(
             devices = {weight.device for weight in network.hf.parameters() if weight.is_cuda}
             model.memory = min(torch.cuda.mem_get_info(one)[0] for one in devices) // 2
         try:
-            with network.running():
-                reference = reference or Reference.of(network.hf, tokenizer)
-            check(model, reference)
+            check(model, reference or Reference.of_bridge(network, tokenizer))
         except MISUSE as error:
             cause = " ".join(str(error).split())
             raise ValueError(
@@ -270,8 +268,11 @@ def _commit(origin: str, revision: str | None) -> str | None:
     """The hub commit that the files came from. A folder has none."""
     if Path(origin).is_dir() or Path(origin).is_absolute():
         return None
-    config = try_to_load_from_cache(origin, "config.json", revision=revision)
-    return Path(config).parent.name if isinstance(config, str) else revision
+    files = (
+        try_to_load_from_cache(origin, name, revision=revision)
+        for name in ("config.json", "adapter_config.json")
+    )
+    return next((Path(file).parent.name for file in files if isinstance(file, str)), revision)
 
 
 def _as_text(device: placement.Device | None) -> Any:

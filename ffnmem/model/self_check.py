@@ -22,7 +22,7 @@ from ffnmem.engine.variants import Change, Cut, Read, Variant
 from ffnmem.model.ffn import unwrapped
 from ffnmem.model.kernels import is_projection, project
 from ffnmem.model.language_model import Model
-from ffnmem.model.network import Site, Wiring
+from ffnmem.model.network import Network, Site, Wiring
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import hooking, overriding, scope_weights, scoped
 
@@ -62,6 +62,13 @@ class Reference:
                 model(input_ids=torch.tensor([p.ids], device=device), use_cache=False) for p in prompts
             ]
         return cls(prompts, [output.logits[0, -1:].to(device) for output in outputs])
+
+    @classmethod
+    def of_bridge(cls, network: Network, tokenizer: Any) -> "Reference":
+        """A user's bridge has no plain model left. Its experts at least are run by their own code."""
+        ffns = (mixture.ffn.module for mixture in network.mixtures.values())
+        with network.running(), overriding((ffn, partial(type(ffn).forward, ffn)) for ffn in ffns):
+            return cls.of(network.hf, tokenizer)
 
 
 def check(model: Model, reference: Reference) -> None:

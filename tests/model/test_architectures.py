@@ -55,8 +55,9 @@ def test_a_large_checkpoint_stays_in_half_precision(tmp_path, monkeypatch):
     assert ffnmem.load_model(save("llama", tmp_path / "whole")).dtype == torch.float32
 
 
-def test_a_bridge_in_half_precision_is_computed_in_fp32_and_left_as_it_is(tmp_path):
-    folder = save("gpt2", tmp_path, torch.bfloat16)
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2_moe"])
+def test_a_bridge_in_half_precision_is_computed_in_fp32_and_left_as_it_is(architecture, tmp_path):
+    folder = save(architecture, tmp_path, torch.bfloat16)
     bridge = TransformerBridge.boot_transformers(str(folder), device="cpu", dtype=torch.bfloat16)
     assert errors(ffnmem.load_model(bridge), Oracle(folder), [verbs.attribute])["attribute"] < 1e-4
     assert bridge("The capital").dtype == torch.bfloat16

@@ -3,218 +3,35 @@
 A check yields pairs of what a verb gave and what the oracle gives.
 """
 
-import copy
 import sys
 import tempfile
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 import torch
 
 import ffnmem
-from ffnmem import Fact, Rewrite
+from ffnmem import Rewrite
 from ffnmem.model.prompts import encode, excerpts
 from ffnmem.tracing.corruption import corruption
-from ffnmem.units import Units, existing, unit_columns
 from tests import tiny
-from tests.oracle import ATTENTION, Oracle, path_in, scaled
+from tests.attribution.oracle_checks import (
+    attribute,
+    direct,
+    heads,
+    integrated_gradients,
+    logprob_increase,
+    relp,
+)
+from tests.oracle import Oracle, scaled
+from tests.oracle_case import FACT, FACTS, NORMS_AFTER_FFN, OTHER, TEXTS, TOLERANCE, Case
 from tests.tracing.plain_trace import noise_hooks, plain_trace
-
-TOLERANCE = 1e-3
-FACT = Fact("The capital of France is", "Paris", subject="France")
-OTHER = Fact("The capital of Japan is", "Tokyo", subject="Japan")
-FACTS = [FACT, Fact("Far from here, in Peru, they all speak", "Spanish", subject="Peru")]
-TEXTS = ["The capital of Peru is Lima.", "In Spain the food is good, and it is warm.", "Japan is far."]
-_NORMS_AFTER_FFN = ("post_feedforward_layernorm", "post_mlp_layernorm")
-_ACTIVATIONS = ("act", "act_fn", "activation_fn", "gelu_impl", "intermediate_act_fn", "transform_act_fn")
-
-
-class Case:
-    def __init__(self, model, judge):
-        self.model, self.judge, self.last = model, judge, model.n_layers - 1
-        self.prompts = encode(model, FACTS)
-        self.prompt = self.prompts[0]
-        every = np.argwhere(existing(model, "neuron"))
-        self.pairs = every[np.random.default_rng(0).permutation(len(every))[:24]]
-        self.neurons = pd.DataFrame(unit_columns(model, "neuron", self.pairs))
-
-    def places(self, table):
-        """The (layer, place) of each of a table's rows."""
-        rows = Units.parse(table.drop(columns="fact", errors="ignore")).checked(self.model).rows
-        return np.frombuffer(rows, np.int64).reshape(-1, 3)[:, 1:].tolist()
-
-    def scored(self, method, **options):
-        table = ffnmem.attribute(self.model, FACTS, method=method, **options)
-        return [(p, table[table["fact"] == p.fact.id]) for p in self.prompts]
-
-    def head(self, states):
-        """The logits if the last block gave these states."""
-        with self.judge.hook("residual", self.last, lambda _: states[None]):
-            return self.judge.model(torch.full((1, len(states)), 5)).logits[0]
-
-    def part(self, layer, *names):
-        modules = dict(self.judge.blocks[layer].named_modules())
-        return next((modules[name] for name in names if name in modules), None)
-
-    def post_norm(self, layer):
-        before = getattr(self.judge.model.config, "do_layer_norm_before", True)
-        return self.part(layer, "output.LayerNorm", *["final_layer_norm"] * (not before))
-
-    def value(self, layer, neuron):
-        down = self.part(layer, self.judge.down)
-        return down.weight[:, neuron] if isinstance(down, torch.nn.Linear) else down.weight[neuron]
-
-    def with_ffn(self, prompt, layer, written):
-        """The stream if the FFN wrote this, at the scale that any norm after it has on its real output."""
-        with ExitStack() as stack:
-            if norm := self.part(layer, *_NORMS_AFTER_FFN):
-                stack.enter_context(norm.register_forward_hook(lambda _, x, y: y / x[0] * written))
-            else:
-                stack.enter_context(self.judge.hook("ffn", layer, lambda x: 0 * x + written))
-            if side := self.part(layer, "post_per_layer_input_norm"):
-                stack.enter_context(side.register_forward_hook(lambda _, __, y: 0 * y))
-            stream = self.judge.read(prompt, "residual")[0][layer]
-        return stream / getattr(self.judge.blocks[layer], "layer_scalar", 1)
-
-    def stream(self, prompt, layer):
-        if not self.post_norm(layer):
-            return self.with_ffn(prompt, layer, 0.0)
-        seen = []
-        with self.part(layer, "intermediate", "fc1").register_forward_pre_hook(
-            lambda _, x: seen.append(x[0])
-        ):
-            self.judge.of(prompt)
-        return seen[0].reshape(len(prompt), -1)
-
-    def logprob(self, prompt, stream):
-        log_probs = self.head(stream[list(prompt.answer)]).log_softmax(-1)
-        return log_probs[range(len(prompt.targets)), list(prompt.targets)].sum()
 
 
 def score(c):
     yield ffnmem.score(c.model, FACTS)["logprob"], [c.judge.of(p) for p in c.prompts]
-
-
-def attribute(c):
-    for p, rows in c.scored("verified", top_k=4, at="all"):
-        yield (
-            rows["score"],
-            [c.judge.of(p) - c.judge.of(p, scaled([n], range(len(p)))) for n in c.places(rows)],
-        )
-    for p, rows in c.scored("ablation", neurons=c.neurons[:6]):
-        yield rows["score"], [c.judge.of(p) - c.judge.of(p, scaled([n], p.answer)) for n in c.places(rows)]
-    for p, rows in c.scored("gradient", top_k=None, at="all"):
-        yield rows["score"], torch.mul(*c.judge.read(p)).sum(1)[*np.transpose(c.places(rows))]
-    for p, rows in c.scored("activation", top_k=None, at="subject"):
-        yield rows["score"], c.judge.read(p)[0][:, list(p.subject)].mean(1)[*np.transpose(c.places(rows))]
-
-
-def integrated_gradients(c):
-    p, rows = c.scored("integrated_gradients", steps=2, top_k=None)[0]
-    whole, total = c.judge.read(p)[0][:, list(p.answer)], torch.zeros(c.model.n_layers, c.model.n_neurons)
-    for layer, scale in ((layer, scale) for layer in range(c.model.n_layers) for scale in (0, 0.5)):
-        factor = torch.ones(len(p), 1).index_fill(0, torch.tensor(p.answer), scale)
-        hooks = [("neurons", layer, factor.mul)]
-        slope = c.judge.read(p, hooks=hooks)[1][layer, list(p.answer)] * c.judge.of(p, hooks).exp()
-        total[layer] += (whole[layer] * slope).sum(0) / 2
-    yield rows["score"] / total.abs().max().item(), total[*np.transpose(c.places(rows))] / total.abs().max()
-
-
-def _held(judge):
-    """A copy of the judge that holds each norm's scale, each nonlinearity's gain and the routing."""
-
-    def norm(module, given, y):
-        x, bias = given[0], getattr(module, "bias", None)
-        if torch.allclose(type(module).forward(module, x + 1, *given[1:]), y, atol=1e-3):
-            x = x - x.mean(-1, keepdim=True)
-        gain = ((y if bias is None else y - bias) / x).detach().nan_to_num()
-        return y + gain * (x - x.detach()) - _flow(module, given, y)
-
-    judge = copy.deepcopy(judge)
-    for name, module in judge.model.named_modules():
-        leaf = name.rpartition(".")[2]
-        if "Norm" in type(module).__name__:
-            module.register_forward_hook(norm)
-        elif leaf in _ACTIVATIONS:
-            module.register_forward_hook(lambda _, x, y: x[0] * (y / x[0]).detach().nan_to_num())
-        elif leaf in ("routing", "shared_expert_gate"):
-            module.register_forward_hook(lambda _, __, y: y.detach())
-    return judge
-
-
-def _flow(module, given, y):
-    """Zero, with the gradient that `y` has in its first input alone."""
-    own = type(module).forward(module, given[0], *(gate.detach() for gate in given[1:]))
-    return own - y.detach()
-
-
-def _held_gelu(judge):
-    """RoBERTa's head calls GELU as a function."""
-    code, gelu = sys.modules[type(judge.model).__module__], torch.nn.functional.gelu
-    return mock.patch.object(code, "gelu", lambda x: x * (gelu(x) / x).detach(), create=True)
-
-
-def relp(c):
-    judge = _held(c.judge)
-    gated = any(
-        ("gate_" in name and "input_gate" not in name) or "Wi" in name
-        for name, _ in judge.blocks.named_parameters()
-    )
-    for p, rows in c.scored("relp", top_k=None):
-        seen = {}
-
-        def keep(layer, x, seen=seen):  # A gate's two sides get half each.
-            return seen.setdefault(layer, ((x + x.detach()) / 2 if gated else x).clone().requires_grad_())
-
-        with _held_gelu(judge):
-            logprob = judge.of(p, [("neurons", n, partial(keep, n)) for n in range(c.model.n_layers)])
-        slopes = torch.autograd.grad(logprob, list(seen.values()))
-        products = (torch.cat(list(seen.values())) * torch.cat(slopes)).detach()[:, list(p.answer)].sum(1)
-        yield rows["score"], products[*np.transpose(c.places(rows))]
-
-
-def direct(c):
-    judge = _held(c.judge)
-    for name, module in judge.model.named_modules():
-        if name.endswith("post_per_layer_input_norm"):
-            module.register_forward_hook(lambda _, __, y: y.detach())
-    for p, rows in c.scored("direct", top_k=None):
-        seen, layers = {}, range(c.model.n_layers)
-        hooks = [
-            ("neurons", n, lambda x, n=n, s=seen: s.setdefault(n, x.detach().requires_grad_()))
-            for n in layers
-        ]
-        with _held_gelu(judge):
-            log_probs = judge.log_probs(
-                p.ids, p.answer, hooks + [("channels", n, torch.detach) for n in layers]
-            )
-        centred = (log_probs - log_probs.mean(1, keepdim=True))[range(len(p.targets)), list(p.targets)].sum()
-        products = torch.cat(list(seen.values())).detach() * torch.cat(
-            torch.autograd.grad(centred, list(seen.values()))
-        )
-        yield rows["score"], products[:, list(p.answer)].sum(1)[*np.transpose(c.places(rows))]
-
-
-def logprob_increase(c):
-    p, rows = c.scored("logprob_increase", top_k=3)[0]
-    activations = c.judge.read(p)[0]
-    for (layer, n), found in zip(c.places(rows), rows["score"], strict=True):
-        streams = (c.with_ffn(p, layer, x) for x in (activations[layer, :, n, None] * c.value(layer, n), 0.0))
-        yield found, torch.sub(*(c.logprob(p, stream) for stream in streams))
-
-
-def heads(c):
-    p, rows = c.scored("ablation", unit="head", top_k=None, at="all")[0]
-    for row in rows[::3].itertuples():
-        block = c.judge.blocks[row.layer]
-        count = getattr(getattr(block, "linear_attn", None), "num_v_heads", 4)
-        width = min(block.get_submodule(path_in(block, ATTENTION)).weight.shape[::-1][:1])
-        kept = (torch.arange(width) // (width // count) != row.head).float()
-        yield row.score, c.judge.of(p) - c.judge.of(p, [("channels", row.layer, kept.mul)])
 
 
 def ablate(c):
@@ -230,6 +47,20 @@ def patch(c):
     for change, factor in ((both[0], 1), (both, 3)):
         expected = c.judge.of(p, scaled(c.pairs, p.subject[-1:], shift=factor * given))
         yield ffnmem.measure(c.model, FACT, change)["logprob_after"][0], expected
+
+
+def locate(c):
+    """The verdict has no plain counterpart, but the probabilities that it rests on do."""
+    p, (source,) = c.prompt, encode(c.model, OTHER)
+    rows = ffnmem.locate(c.model, FACT, method="gradient", k=4)
+    products = torch.mul(*c.judge.read(p)).sum(1)
+    yield rows["score"] * (1 - c.judge.of(p).exp().item()), products.flatten().topk(4).values
+    verdict = ffnmem.verify(c.model, FACT, method="gradient", k=4, samples=19)
+    yield np.log(verdict.known["prob"][0]), c.judge.of(p)
+    rows = ffnmem.locate(c.model, OTHER, method="transplant", k=4)
+    given = c.judge.read(source)[0][:, source.subject[-1]]
+    expected = c.judge.of(p, scaled(c.places(rows), p.subject[-1:], shift=given))
+    yield ffnmem.patch(c.model, FACT, OTHER, rows, at="subject_last")["logprob_after"][0], expected
 
 
 def trace(c):
@@ -298,7 +129,7 @@ def project_values(c):
     size = len(c.judge.tokenizer)
     for (layer, n), row in zip(c.places(table), table.itertuples(), strict=True):
         x = unit(c.value(layer, n))
-        if norm := c.post_norm(layer) or c.part(layer, *_NORMS_AFTER_FFN):
+        if norm := c.post_norm(layer) or c.part(layer, *NORMS_AFTER_FFN):
             x = unit(norm(x) - norm(0 * x))
         if c.model.masked:
             logits = torch.autograd.functional.jvp(c.head, states, x.expand_as(states))[1].mean(0)[:size]
@@ -390,7 +221,7 @@ def graft(c):
 
 CHECKS = [score, attribute, integrated_gradients, relp, direct, logprob_increase, heads, ablate, patch, trace]
 CHECKS += [knock_out, generate, logit_lens, project_values, find_triggers, contrast, walk_ffn, linearize]
-CHECKS += [erase, edit, graft]
+CHECKS += [locate, erase, edit, graft]
 
 
 def errors(model, judge, checks=CHECKS):

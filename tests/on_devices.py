@@ -13,10 +13,10 @@ import torch
 import ffnmem
 from ffnmem import Rewrite
 from tests import every_verb, planted, planted_mixture, simulated_device, tiny
-from tests.every_verb import FACT, TEXTS
 from tests.oracle import BLOCKS, Oracle, loader_for, path_in
+from tests.oracle_case import FACT, TEXTS
 
-# Between them: a norm after the FFN, a masked model, and a mixture with a dense first layer in half precision.
+# Between them: a norm after the FFN, a masked model, and a bf16 mixture with a dense first layer.
 SAMPLE = {"gemma2": torch.float32, "bert": torch.float32, "glm4_moe": torch.bfloat16}
 
 

@@ -2,8 +2,8 @@
 
 It first learns the farmers' facts of `tests.planted`, but for three that get a random answer each time, and
 with three neurons of each first-layer expert unused. Each of those facts then gets one unused neuron,
-keyed to its subject in the subject's expert, and only those neurons' values are trained. `python -m tests.planted_mixture` gives the
-rank at which the verbs find those neurons, by seed.
+keyed to its subject in the subject's expert, and only those neurons' values are trained.
+`python -m tests.planted_mixture` gives the rank at which the verbs find those neurons, by seed.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""Two stand-ins for GPUs, "sim:0" and "sim:1", which compute on the CPU and refuse to mix devices as CUDA does.
+"""Two stand-ins for GPUs, "sim:0" and "sim:1". They compute on the CPU, and refuse to mix as CUDA's do.
 
 `install` changes torch for the whole process, so `python -m tests.on_devices` is a process of its own.
 """

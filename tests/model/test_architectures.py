@@ -8,8 +8,9 @@ import ffnmem
 from ffnmem.engine.taps import Taps
 from ffnmem.model import loading, network
 from tests import every_verb as verbs
-from tests.every_verb import FACT, TOLERANCE, errors
+from tests.every_verb import errors
 from tests.oracle import Oracle
+from tests.oracle_case import FACT, TOLERANCE
 from tests.tiny import save
 
 READING = [verbs.logit_lens, verbs.project_values, verbs.walk_ffn, verbs.logprob_increase]

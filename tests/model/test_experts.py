@@ -10,8 +10,8 @@ from ffnmem.engine.batches import run
 from ffnmem.engine.variants import Read, Variant
 from ffnmem.model.prompts import encode
 from tests import planted, planted_mixture
-from tests.every_verb import FACT, TEXTS
 from tests.oracle import scaled
+from tests.oracle_case import FACT, TEXTS
 
 # In "glm4_moe", layer 0 is dense with 48 neurons. The others have 4 experts of 16, and a shared one of 16.
 NAMED = [(0, -1, 47), (1, 2, 5), (2, -1, 3)]

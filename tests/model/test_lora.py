@@ -9,7 +9,7 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import ffnmem
 from ffnmem.model.prompts import encode
-from tests.every_verb import FACT
+from tests.oracle_case import FACT
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -31,5 +31,5 @@ def expert_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set_xticks(range(layers))
     ax.set(xlim=(-0.5, layers - 0.4), ylim=(len(tokens) - 0.5, -0.5), ylabel="Token")
     ax.set(xlabel="Layer (dot area: routing weight)", title=titled("Experts chosen for", rows))
-    ax.figure.colorbar(dots, ax=ax, label="Fall in log-probability when zeroed (nats)")
+    ax.figure.colorbar(dots, ax=ax, label="Effect of zeroing it (nats)")
     return ax

@@ -63,6 +63,15 @@ def locate(c):
     yield ffnmem.patch(c.model, FACT, OTHER, rows, at="subject_last")["logprob_after"][0], expected
 
 
+def circuit(c):
+    """A circuit has no plain counterpart either. It must run, and name only units that the model has."""
+    found = ffnmem.circuit(c.model, FACT)
+    for table in (found.subject_neurons, found.heads, found.answer_neurons):
+        c.places(table)
+    yield found.edges["estimate"].isna().any(), False
+    yield ffnmem.head_cards(c.model, found.heads, FACT)["prob_before"].map(np.log), c.judge.of(c.prompt)
+
+
 def trace(c):
     p = c.prompt
     (noisy,) = corruption(c.model, [p], samples=1, noise=3.0, swap=None, seed=0)(p)
@@ -221,7 +230,7 @@ def graft(c):
 
 CHECKS = [score, attribute, integrated_gradients, relp, direct, logprob_increase, heads, ablate, patch, trace]
 CHECKS += [knock_out, generate, logit_lens, project_values, find_triggers, contrast, walk_ffn, linearize]
-CHECKS += [locate, erase, edit, graft]
+CHECKS += [locate, circuit, erase, edit, graft]
 
 
 def errors(model, judge, checks=CHECKS):

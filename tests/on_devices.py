@@ -65,6 +65,9 @@ def verdicts(model):
     for method in ("transplant", "knowledge_neurons"):
         yield ffnmem.locate(model, fact, method=method, k=2, controls=controls)
     yield ffnmem.verify(model, fact, controls=controls, k=4, samples=19).answers
+    yield ffnmem.circuit(model, fact, controls=controls).edges.sort_values(
+        ["source", "target"], ignore_index=True
+    )
 
 
 def main(names):

@@ -21,7 +21,6 @@ from ffnmem.engine.kv_cache import Trunk
 from ffnmem.engine.memory import batch_tokens, pass_tokens
 from ffnmem.engine.sides import combined, other_variants
 from ffnmem.engine.variants import Change, Cut, Outcome, Read, Variant
-from ffnmem.model.experts import Routed
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Passage
@@ -173,8 +172,7 @@ def scan(
     """
     layers = sorted(set(range(model.n_layers) if layers is None else layers))
 
-    def show(rows: Sequence[P], layer: int, x: Tensor | Routed) -> None:
-        x = x.dense() if isinstance(x, Routed) else x
+    def show(rows: Sequence[P], layer: int, x: Tensor) -> None:
         observe(rows, layer, x.view(len(rows), -1, x.shape[-1]).to(model.device))
         if layer == layers[-1]:
             raise _Seen

@@ -14,6 +14,7 @@ from ffnmem.engine.kv_cache import PrefixCache, Trunk
 from ffnmem.engine.packing import Rows, Spans
 from ffnmem.engine.taps import Tap, Taps
 from ffnmem.engine.variants import Outcome, Variant, in_force, within
+from ffnmem.model.experts import Routed
 from ffnmem.model.kernels import project_some
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Call, Site
@@ -48,6 +49,10 @@ def embed(model: Model, prompts: Sequence[Passage]) -> tuple[Float[Tensor, "row 
             if prompt.noise is not None:
                 noise[row, : len(prompt)] = prompt.noise
     return model.network.embed(ids, noise)
+
+
+def _watched(hook: Hook, x: Tensor | Routed) -> Any:
+    return x.through(hook) if isinstance(x, Routed) else hook(x)
 
 
 class Pass:
@@ -111,7 +116,10 @@ class Pass:
             call[network.cache_argument] = PrefixCache(self.fill, layer, rows, filling=True)
         elif self.trunk and rows.prefix:
             call[network.cache_argument] = PrefixCache(self.trunk, layer, rows, filling=False)
-        hooks = [*self.taps.hooks(layer, rows), *(hook for hook in watch if hook[1] == layer)]
+        hooks = [
+            *self.taps.hooks(layer, rows),
+            *((site, n, partial(_watched, hook)) for site, n, hook in watch if n == layer),
+        ]
         last = not watch and layer == self.model.n_layers - 1
         with network.hooks(hooks), overriding(self._only_needed_tokens(layer, rows) if last else ()):
             return network.block(layer, hidden, call)

@@ -48,11 +48,11 @@ class Tap:
         if self.stages:
             routed = routed.admit(_on(routed.x, np.unique(np.concatenate(shifted))))
         self._routed = routed
-        self._act(rows, routed.x, routed.dense)
+        self._act(rows, routed.x, routed.detach().dense)
         if self.reads and torch.is_grad_enabled():
             width = routed.ffn.all_values()[0].shape[1]
             self.output = routed.x.new_zeros(len(routed.x), width).requires_grad_()
-            return replace(routed, probe=self.output if routed.probe is None else routed.probe + self.output)
+            return routed.probed(self.output)
         return routed
 
     def _act(self, rows: Layout, flat: Float[Tensor, "token unit"], read: Callable[[Tensor], Tensor]) -> None:

@@ -17,7 +17,7 @@ from ffnmem.localise.erasure import Choice
 from ffnmem.localise.swaps import Bench, Swap
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
-from ffnmem.units import Kind, Pairs, count
+from ffnmem.units import Kind, Pairs, count, existing
 
 
 def few_heads(model: Model) -> int:
@@ -108,7 +108,8 @@ class Route:
 
     def best(self, kind: Kind, k: int) -> tuple[Choice, np.ndarray]:
         """The `k` with the largest exact effects among twice as many candidates, and their estimates."""
-        candidates = Choice.best(self.estimates(kind), 2 * k)
+        real = torch.from_numpy(existing(self.model, kind))
+        candidates = Choice.best(self.estimates(kind).where(real, -torch.inf), 2 * k)
         effects = self.effects(kind, candidates.units)
         order = np.argsort(-effects, kind="stable")[:k]
         return Choice(candidates.units[order], effects[order]), candidates.scores[order]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ffnmem.model.ffn import FFN, unwrapped
 from ffnmem.model.kernels import is_projection, linear, matrix
-from ffnmem.model.scope import hooking, overriding
+from ffnmem.model.scope import Hook, hooking, overriding
 from ffnmem.model.widening import stored
 
 _VALUES_AT_A_TIME = 4096
@@ -64,12 +64,25 @@ class Routed:
 
     def dense(self, tokens: Int[Tensor, " kept"] | slice = slice(None)) -> Float[Tensor, "kept neuron"]:
         """Every neuron's activation, for some tokens."""
-        ffn, (fired, dense, admitted) = self.ffn, (part.detach()[tokens] for part in self.parts())
+        ffn, (fired, dense, admitted) = self.ffn, (part[tokens] for part in self.parts())
         within = torch.arange(ffn.expert_width, device=fired.device)
         neurons = (self.chosen[tokens][..., None] * ffn.expert_width + within).flatten(1)
         every = fired.new_zeros(len(fired), self.size).scatter_(1, neurons, fired)
         every[:, ffn.n_routed : ffn.width] = dense
         return every.index_add_(1, self.admitted, admitted)
+
+    def through(self, hook: Hook) -> "Routed":
+        """Let a hook see and replace the dense activations. This costs what a dense layer would."""
+        every = self.dense()
+        if (changed := hook(every)) is None:
+            return self
+        blocks = self.ffn.all_values()
+        parts = (changed - every.detach())[:, : self.ffn.width].split([len(block) for block in blocks], dim=1)
+        terms = (linear(part, block.T) for part, block in zip(parts, blocks, strict=True))
+        return self.detach().probed(sum(terms))  # type: ignore[arg-type]
+
+    def probed(self, term: Float[Tensor, "token model"]) -> "Routed":
+        return replace(self, probe=term if self.probe is None else self.probe + term)
 
 
 class _Product(nn.Module):

@@ -249,7 +249,9 @@ def _looked_up(model: Model, search: Search, corpus: Corpus) -> pd.DataFrame:
     whole = pd.concat(scans)
     holding = set(whole["text"])
     shaded = trigger_table(
-        search, tally_corpus(model, search, [t for n, t in enumerate(read_corpus(corpus)) if n in holding])
+        model,
+        search,
+        tally_corpus(model, search, [t for n, t in enumerate(read_corpus(corpus)) if n in holding]),
     )
     overall = shaded[list(wanted)].merge(whole.drop_duplicates(list(wanted)), how="left")[
         ["firing_rate", "mean", "dead"]

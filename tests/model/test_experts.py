@@ -7,7 +7,8 @@ import torch
 import ffnmem
 from ffnmem import HoldRouting, Scale
 from ffnmem.engine.batches import run
-from ffnmem.engine.variants import Read, Variant
+from ffnmem.engine.forward import Branch, Pass
+from ffnmem.engine.variants import Outcome, Read, Variant
 from ffnmem.model.prompts import encode
 from tests import planted, planted_mixture
 from tests.oracle import scaled
@@ -103,6 +104,29 @@ def test_facts_taught_to_a_mixture_are_found_in_their_experts(tmp_path):
     verdict = ffnmem.verify(model, facts[0], controls=planted.FACTS, samples=19)
     for table in (verdict.neurons, verdict.carriers):
         assert planted_mixture.ranks(table, neurons)[0] == 1
+    found = ffnmem.circuit(model, facts[0], controls=planted.FACTS)
+    assert planted_mixture.ranks(found.subject_neurons, neurons)[0] == 1
+    edges = found.edges.dropna()
+    assert np.corrcoef(edges["estimate"], edges["exact"])[0, 1] > 0.5
+
+
+def test_a_watching_hook_sees_and_changes_a_mixture_as_if_it_were_dense(tiny, oracle):
+    model, judge = tiny("glm4_moe"), oracle("glm4_moe")
+    (prompt,), leaves = encode(model, FACT), []
+
+    def raised(x):
+        leaves.append((x.detach() + 0.1).requires_grad_())
+        return leaves[-1]
+
+    with model.network.running(), torch.enable_grad():
+        hidden = Pass(model, [Branch(Variant(prompt), 0, 0, 0, Outcome())]).forward(
+            watch=[("neurons", 1, raised)]
+        )
+        found = model.network.head(hidden).log_softmax(-1)
+    expected = judge.log_probs(prompt.ids, prompt.answer, [("neurons", 1, raised)])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    slopes = torch.autograd.grad((found + expected)[:, 5].sum(), leaves)
+    torch.testing.assert_close(slopes[0], slopes[1][0], atol=1e-4, rtol=0)
 
 
 def test_cards_and_figures_name_the_expert(tiny):

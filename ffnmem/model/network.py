@@ -115,6 +115,10 @@ class Network:
     def _find_heads(self) -> None:
         """The bridge has no hook points around the output projection of linear attention."""
         self.recurrent = {n for n, block in enumerate(self.blocks) if "attn" not in block.submodules}
+        if not all(hasattr(self.blocks[layer].linear_attn, "out_proj") for layer in self.recurrent):
+            raise ValueError(
+                f"the linear attention of {self.hf.config.model_type} is of an unsupported kind."
+            )
         self.heads: list[tuple[int, int]] = []
         for layer, block in enumerate(self.blocks):
             count = block.linear_attn.num_v_heads if layer in self.recurrent else self.bridge.cfg.n_heads

@@ -36,9 +36,10 @@ def agreement(*names: str) -> None:
                 tables.append(ffnmem.attribute(model, facts, top_k=20))
                 seconds.append(time.process_time() - start)
         both = tables[0].merge(tables[1], on=["fact", "layer", "neuron"])
+        gap = (both["score_x"] - both["score_y"]).abs().max()
         print(
             f"{name}: at least {both.groupby('fact').size().min()} of the top 20 agree on each of "
-            f"{both['fact'].nunique()} facts, and scores within {(both['score_x'] - both['score_y']).abs().max():.1e}. "
+            f"{both['fact'].nunique()} facts, and scores within {gap:.1e}. "
             f"bf16 takes {seconds[0]:.1f} s, and fp32 {seconds[1]:.1f} s."
         )
 

@@ -42,6 +42,7 @@ def tables(model):
     """The results of the verbs that the oracle doesn't judge."""
     neurons = ffnmem.attribute(model, FACT, top_k=4)
     yield ffnmem.against_chance(model, FACT, neurons)
+    yield ffnmem.head_cards(model, ffnmem.attribute(model, FACT, unit="head", top_k=None), FACT)
     yield ffnmem.attribute(model, FACT, method="integrated_gradients", top_k=3)
     yield ffnmem.ablate(model, FACT, neurons, baseline="mean", corpus=TEXTS)
     yield ffnmem.trace(model, FACT, swap="Peru", method="gradient")

@@ -173,7 +173,7 @@ def scan(
     layers = sorted(set(range(model.n_layers) if layers is None else layers))
 
     def show(rows: Sequence[P], layer: int, x: Tensor) -> None:
-        observe(rows, layer, x.view(len(rows), -1, x.shape[-1]).to(model.device))
+        observe(rows, layer, x.view(len(rows), -1, x.shape[-1]))
         if layer == layers[-1]:
             raise _Seen
 

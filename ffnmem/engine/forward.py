@@ -51,8 +51,11 @@ def embed(model: Model, prompts: Sequence[Passage]) -> tuple[Float[Tensor, "row 
     return model.network.embed(ids, noise)
 
 
-def _watched(hook: Hook, x: Tensor | Routed) -> Any:
-    return x.through(hook) if isinstance(x, Routed) else hook(x)
+def _watched(hook: Hook, device: torch.device, x: Tensor | Routed) -> Any:
+    """The hook sees a dense tensor on the model's first device."""
+    if isinstance(x, Routed):
+        return x.through(partial(_watched, hook, device))
+    return None if (changed := hook(x.to(device))) is None else changed.to(x.device)
 
 
 class Pass:
@@ -118,7 +121,7 @@ class Pass:
             call[network.cache_argument] = PrefixCache(self.trunk, layer, rows, filling=False)
         hooks = [
             *self.taps.hooks(layer, rows),
-            *((site, n, partial(_watched, hook)) for site, n, hook in watch if n == layer),
+            *((site, n, partial(_watched, hook, rows.device)) for site, n, hook in watch if n == layer),
         ]
         last = not watch and layer == self.model.n_layers - 1
         with network.hooks(hooks), overriding(self._only_needed_tokens(layer, rows) if last else ()):

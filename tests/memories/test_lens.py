@@ -17,7 +17,8 @@ def test_each_row_is_the_answer_of_the_model_cut_short_there(tiny, oracle, archi
     table = ffnmem.logit_lens(model, FACTS)
     scores = ffnmem.score(model, FACTS)
     np.testing.assert_allclose(table["logprob"][5::6], scores["logprob"], atol=1e-3)
-    assert list(table["rank"][5::6]) == list(scores["rank"])
+    if not model.masked:  # `score` ranks a masked model's later tokens with the earlier ones filled in.
+        assert list(table["rank"][5::6]) == list(scores["rank"])
     assert list(table["prompt"][::6]) == list(scores["prompt"])
     np.testing.assert_allclose(table["gain"][1:6], np.diff(table["logprob"][:6]))
 

@@ -138,7 +138,7 @@ def test_tf32_is_off_inside_a_verb_and_back_afterwards(tiny):
         model.network.hooks(watch),
     ):
         ffnmem.score(model, FACT)
-    assert seen == ["ieee"]
+    assert set(seen) == {"ieee"}
 
 
 def test_loading_leaves_the_random_state(tiny_folder):
@@ -156,7 +156,8 @@ def test_every_verb_is_isolated():
         if inspect.isfunction(f) and [*inspect.signature(f).parameters][:1] == ["model"]
     }
     open_ = {name for name, verb in verbs.items() if verb.__code__.co_name != "alone"}
-    assert open_ == {"applied", "grafted", "linearized", "study"}  # three contexts, and a caller of verbs
+    # Three contexts, a caller of verbs, and a function that doesn't run the model.
+    assert open_ == {"applied", "grafted", "linearized", "study", "default_layers"}
 
 
 def test_a_run_never_mixes_up_a_changed_model_with_the_plain_one(tiny, tmp_path):

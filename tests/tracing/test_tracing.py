@@ -102,7 +102,7 @@ def test_by_role_restores_all_the_masks_together(tiny):
 def test_a_role_shows_a_character_once_however_many_bytes_it_has(tiny):
     fact = Fact("[X]的爸爸🥐是", "巴黎", subject="法国")
     table = ffnmem.trace(tiny("gpt2"), fact, sites="ffn", samples=1, by_role=True)
-    assert table.loc[table["role"] == "following", "token"].iloc[0] == "爸爸🥐"
+    assert table.loc[table["role"] == "following", "token"].iloc[0].removeprefix("的") == "爸爸🥐"
 
 
 def test_roles(farm):

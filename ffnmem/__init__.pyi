@@ -1,4 +1,5 @@
 from . import plot as plot
+from .attribution.expert_effects import experts as experts
 from .attribution.ranking import activations as activations
 from .attribution.ranking import attribute as attribute
 from .editing.edits import Edit as Edit
@@ -21,6 +22,7 @@ from .interventions.generation import generate as generate
 from .interventions.generation import says as says
 from .interventions.grafting import graft as graft
 from .interventions.grafting import grafted as grafted
+from .interventions.holding import HoldRouting as HoldRouting
 from .interventions.knockout import Block as Block
 from .interventions.knockout import knock_out as knock_out
 from .interventions.linear import collapse as collapse

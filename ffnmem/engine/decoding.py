@@ -1,6 +1,6 @@
 """Let a model write, under the interventions in force: many texts at a time, with a KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,15 @@ from ffnmem.engine.batches import run
 from ffnmem.engine.memory import cached_tokens
 from ffnmem.engine.packing import Layout, Spans
 from ffnmem.engine.taps import Taps
-from ffnmem.engine.variants import Variant, in_force, within
+from ffnmem.engine.variants import Change, Step, Variant, in_force, within
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import overriding
 from ffnmem.progress import progress
 
 _MOST_ROWS = 128
+# Given a count in place of a slice, Gemma 4 would hide the other positions from its last layers' hooks.
+_LAST = slice(-1, None)
 
 
 def continuations(
@@ -33,6 +35,7 @@ def continuations(
     """
     if model.masked:
         return _fill_masks(model, prompts)
+    model.require("generation", "Writing text")
     sizes = [prompt.answer[0] + 1 if prompt.answer else len(prompt) for prompt in prompts]
     lengths = np.minimum(length, model.vocabulary.context - np.array(sizes, dtype=int) + 1)
     # Each prompt as it will be: the positions that predict the new tokens are its answer's.
@@ -76,21 +79,24 @@ def _write(
     ids = torch.tensor(
         [(0,) * n + p.ids[: width - n] for p, n in zip(prompts, padding, strict=True)], device=device
     )
-    steps, ends = [in_force(model, prompt) for prompt in prompts], model.end_tokens
+    steps, ends = [list(_steps(model, prompt)) for prompt in prompts], model.end_tokens
     texts: list[list[int]] = [[] for _ in prompts]
     cache, start, writing = None, 0, set(range(len(prompts)))
     for step, stop in enumerate(range(width, columns.shape[1] + 1)):
         spans = Spans(numbers, start - padding, lengths, stop - start)
-        rows, taps = Layout(spans, device, numbers, positions[:, start:stop], positions[:, :stop]), Taps()
+        rows, taps = (
+            Layout(spans, device, numbers, positions[:, start:stop], positions[:, :stop]),
+            Taps(model),
+        )
         for row in writing:
             taps.add(row, within(steps[row], start - padding[row], stop - padding[row]))
         hooks = [hook for layer in list(taps.sites) for hook in taps.hooks(layer, rows)]
         cutting = ((network.blocks[layer], partial(_cut, model, taps, rows, layer)) for layer in taps.cuts)
         with network.hooks(hooks), overriding(cutting):
             inputs = {"input_ids": ids, "attention_mask": real[:, :stop], "position_ids": rows.positions}
-            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=_LAST)
         # A head may be padded past the tokenizer's last token.
-        logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float()
+        logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float().to(device)
         ids = logits.argmax(1, keepdim=True) if draws is None else _draw(logits, draws[:, step])
         cache, start, tokens = output.past_key_values, stop, ids.flatten().tolist()
         writing = {row for row in writing if step < len(prompts[row].answer) and tokens[row] not in ends}
@@ -99,6 +105,13 @@ def _write(
         if not writing:
             break
     return texts
+
+
+def _steps(model: Model, prompt: Passage) -> Iterator[Step]:
+    """A token that is yet to be written has no routing to be held at."""
+    for step in in_force(model, prompt):
+        holds = isinstance(step, Change) and step.site == "routing"
+        yield from within([step], 0, prompt.answer[0] + 1) if holds else [step]
 
 
 def _cut(model: Model, taps: Taps, rows: Layout, layer: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from ffnmem.engine.kv_cache import PrefixCache, Trunk
 from ffnmem.engine.packing import Rows, Spans
 from ffnmem.engine.taps import Tap, Taps
 from ffnmem.engine.variants import Outcome, Variant, in_force, within
+from ffnmem.model.experts import Routed
 from ffnmem.model.kernels import project_some
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Call, Site
@@ -43,11 +44,18 @@ def embed(model: Model, prompts: Sequence[Passage]) -> tuple[Float[Tensor, "row 
     noise = None
     if any(prompt.noise is not None for prompt in prompts):
         size = model.network.hf.get_input_embeddings().weight.shape[1]
-        noise = torch.zeros(*ids.shape, size, dtype=model.dtype, device=model.device)
+        noise = torch.zeros(*ids.shape, size, dtype=model.arithmetic, device=model.device)
         for row, prompt in enumerate(prompts):
             if prompt.noise is not None:
                 noise[row, : len(prompt)] = prompt.noise
     return model.network.embed(ids, noise)
+
+
+def _watched(hook: Hook, device: torch.device, x: Tensor | Routed) -> Any:
+    """The hook sees a dense tensor on the model's first device."""
+    if isinstance(x, Routed):
+        return x.through(partial(_watched, hook, device))
+    return None if (changed := hook(x.to(device))) is None else changed.to(x.device)
 
 
 class Pass:
@@ -63,7 +71,7 @@ class Pass:
             [(b.prompt, b.start, len(b.variant.prompt)) for b in self.branches]
         ).T
         self.spans = Spans(prompt, start, length, int((length - start).max()))
-        self.taps = Taps()
+        self.taps = Taps(model)
         for number, branch in enumerate(self.branches):
             variant = branch.variant
             self.taps.add(number, (*variant.changes, *variant.cuts), variant.reads)
@@ -105,11 +113,16 @@ class Pass:
         network = self.model.network
         call = rows.call(plain, hidden.dtype, causal=not network.masked)
         call["attention_mask"] = self.taps.mask(layer, rows, call["attention_mask"])
+        if layer in network.recurrent:  # It runs from left to right, so the padding affects no real token.
+            call["attention_mask"] = None
         if self.fill and self.model.shares_prefix:
             call[network.cache_argument] = PrefixCache(self.fill, layer, rows, filling=True)
         elif self.trunk and rows.prefix:
             call[network.cache_argument] = PrefixCache(self.trunk, layer, rows, filling=False)
-        hooks = [*self.taps.hooks(layer, rows), *(hook for hook in watch if hook[1] == layer)]
+        hooks = [
+            *self.taps.hooks(layer, rows),
+            *((site, n, partial(_watched, hook, rows.device)) for site, n, hook in watch if n == layer),
+        ]
         last = not watch and layer == self.model.n_layers - 1
         with network.hooks(hooks), overriding(self._only_needed_tokens(layer, rows) if last else ()):
             return network.block(layer, hidden, call)
@@ -136,7 +149,7 @@ class Pass:
         outputs = [tap.output for tap in taps]
         gradients = torch.autograd.grad(hidden, outputs, gradient, materialize_grads=True)
         by_tap = dict(zip(map(id, taps), gradients, strict=True))
-        self._hand_out("gradients", lambda tap: tap.per_read(by_tap[id(tap)]))
+        self._hand_out("gradients", lambda tap: tap.gradients(by_tap[id(tap)]))
 
     def reading(self) -> list[Tap]:
         return [tap for sites in self.taps.sites.values() for tap in sites.values() if tap.reads]

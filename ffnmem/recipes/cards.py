@@ -137,7 +137,7 @@ def neuron_cards(
         table["projection_holds"] = _predicts(values, -changes * activation.sign()[:, None])
     search = Search(pairs, table["sign"].to_numpy(), top_k, threshold=0.0, shading=True)
     triggers = (
-        trigger_table(search, tally_corpus(model, search, texts))
+        trigger_table(model, search, tally_corpus(model, search, texts))
         if corpus is None
         else _looked_up(model, search, corpus)
     )
@@ -233,7 +233,7 @@ def _predicts(values: pd.DataFrame, raised: Float[Tensor, "neuron vocabulary"]) 
 def _looked_up(model: Model, search: Search, corpus: Corpus) -> pd.DataFrame:
     """Triggers from a cached scan of all neurons. Only their own texts are read again, for shading."""
     if isinstance(corpus, Iterator):  # It can be read only once, so it can't be recognised.
-        return trigger_table(search, tally_corpus(model, search, corpus))
+        return trigger_table(model, search, tally_corpus(model, search, corpus))
     cache, digest, scans = DiskCache(model), xxhash.xxh3_128(), []
     for text in read_corpus(corpus):
         digest.update(text.encode(errors="surrogatepass") + b"\0")
@@ -249,7 +249,9 @@ def _looked_up(model: Model, search: Search, corpus: Corpus) -> pd.DataFrame:
     whole = pd.concat(scans)
     holding = set(whole["text"])
     shaded = trigger_table(
-        search, tally_corpus(model, search, [t for n, t in enumerate(read_corpus(corpus)) if n in holding])
+        model,
+        search,
+        tally_corpus(model, search, [t for n, t in enumerate(read_corpus(corpus)) if n in holding]),
     )
     overall = shaded[list(wanted)].merge(whole.drop_duplicates(list(wanted)), how="left")[
         ["firing_rate", "mean", "dead"]

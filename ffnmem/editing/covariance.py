@@ -1,26 +1,20 @@
 """What an edit must leave alone: ordinary text, and the second moment of the neurons' activations on it."""
 
 import json
-import logging
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import cycle, islice, zip_longest
-from pathlib import Path
 
 import torch
-import xxhash
 from jaxtyping import Float
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-import ffnmem
 from ffnmem.engine.batches import scan
 from ffnmem.engine.decoding import continuations
 from ffnmem.engine.memory import room_for
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
+from ffnmem.model.disk_cache import DiskCache, as_tensor
 from ffnmem.model.kernels import linear
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, excerpts
@@ -33,8 +27,6 @@ _MEAN_SQUARE_TOKENS = 8192
 _EXCERPT = 64
 _SHRINKAGE = 0.5
 _SENTENCE_START = re.compile(r"(?:^|(?<=[.!?] ))[A-Z]\w* \w+|(?:^|(?<=[。！？]))\w{3}", re.MULTILINE)
-
-logger = logging.getLogger("ffnmem")
 
 
 class Ordinary:
@@ -52,7 +44,7 @@ class Ordinary:
         if tokens is None:
             tokens = SAMPLED_TOKENS_PER_NEURON * model.n_neurons if corpus is None else CORPUS_TOKENS
         check_count("corpus_tokens", tokens)
-        self.model, self._fingerprint = model, model.fingerprint()
+        self.model, self._cache = model, DiskCache(model)
         texts = self._sample(tokens) if corpus is None else read_corpus(corpus)
         self.excerpts = _first(excerpts(model, texts, length=_EXCERPT), tokens)
         if not self.excerpts:
@@ -93,8 +85,8 @@ class Ordinary:
         Special tokens and first positions count too: a model breaks when an edit moves their states.
         """
         ids = [text.ids for text in texts]
-        paths = {layer: self._path(f"{name}-{layer}", ids) for layer in layers}
-        found = {layer: mean for layer, path in paths.items() if (mean := _recall(path)) is not None}
+        names = {layer: f"{name}-{layer}" for layer in layers}
+        found = {n: mean for n, own in names.items() if (mean := self._cache.recall(own, ids)) is not None}
         sums: dict[int, Tensor] = {}
 
         def add(rows: Sequence[Passage], layer: int, activations: Tensor) -> None:
@@ -103,7 +95,7 @@ class Ordinary:
             sums[layer] = sums[layer].add_(part) if layer in sums else part
 
         # A layer's sum, and the part that is being added to it, are on the model's device.
-        missing = sorted(paths.keys() - found.keys())
+        missing = sorted(names.keys() - found.keys())
         together = max(1, room_for(self.model, self.model.n_neurons ** (2 if name == "moment" else 1)) - 1)
         for start in range(0, len(missing), together):
             scan(self.model, texts, add, layers=missing[start : start + together])
@@ -111,13 +103,12 @@ class Ordinary:
                 found[layer] = sums.pop(layer).div_(sum(map(len, texts))).cpu()
                 if not found[layer].isfinite().all():
                     raise ValueError(f"Some of {self.model.name}'s activations on the corpus are not finite.")
-                self._keep(paths[layer], found[layer])
-        return [found[layer] for layer in paths]
+                self._cache.keep(names[layer], ids, found[layer])
+        return [found[layer] for layer in names]
 
     def _sample(self, tokens: int) -> list[str]:
         """Continue the first words of the package's sentences, so that both its languages are protected."""
-        path = self._path("sample", tokens)
-        if (kept := _recall(path)) is None:
+        if (kept := self._cache.recall("sample", tokens)) is None:
             model = self.model
             starts = [_SENTENCE_START.findall("\n".join(bundled_corpus(code))) for code in ("en", "zh")]
             mixed = filter(None, (start for pair in zip_longest(*starts) for start in pair))
@@ -125,30 +116,8 @@ class Ordinary:
             rest = continuations(model, openings, _EXCERPT - min(map(len, openings)), seed=0)
             whole = [[*opening.ids, *more] for opening, more in zip(openings, rest, strict=True)]
             texts = model.vocabulary.tokenizer.backend_tokenizer.decode_batch(whole, skip_special_tokens=True)
-            kept = torch.tensor(list(json.dumps(texts).encode()), dtype=torch.uint8)
-            self._keep(path, kept)
+            kept = self._cache.keep("sample", tokens, as_tensor(json.dumps(texts).encode()))
         return json.loads(kept.numpy().tobytes())
-
-    def _keep(self, path: Path, tensor: Tensor) -> None:
-        """safetensors writes a temporary file and renames it, so no reader meets half a file."""
-        try:
-            if not self.model.hooked:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                save_file({_checksum(tensor): tensor.contiguous()}, path)
-        except (OSError, SafetensorError) as error:
-            logger.warning(
-                "Can't cache in %s, so the next edit will read the text again: %s", path.parent, error
-            )
-
-    def _path(self, name: str, text: object) -> Path:
-        key = xxhash.xxh3_128_hexdigest(json.dumps([ffnmem.__version__, self._fingerprint, text]).encode())
-        return cache_folder() / f"{key}-{name}.safetensors"
-
-
-def cache_folder() -> Path:
-    """`$FFNMEM_CACHE`, or else `ffnmem` in the user's cache folder."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("FFNMEM_CACHE") or shared / "ffnmem").expanduser()
 
 
 def _first(texts: Iterable[Passage], tokens: int) -> list[Passage]:
@@ -158,15 +127,3 @@ def _first(texts: Iterable[Passage], tokens: int) -> list[Passage]:
         if (tokens := tokens - len(text)) <= 0:
             break
     return kept
-
-
-def _recall(path: Path) -> Tensor | None:
-    """A cached tensor, if it is there and whole. It is stored under its own checksum."""
-    try:
-        return next((kept.clone() for name, kept in load_file(path).items() if name == _checksum(kept)), None)
-    except (OSError, SafetensorError):
-        return None
-
-
-def _checksum(tensor: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(tensor.contiguous().numpy().data)

@@ -113,17 +113,25 @@ class Findings:
             self.erased.versus(LIMITS.erased),
             {kind: self.harm(kind) for kind in (*OWNERS, "unrelated", "text")},
         )
-        # A kind of control owns the neurons only if it loses at least half as much as the most harmed one.
-        bar = max(LIMITS.harmed, np.nan_to_num([harm.value for harm in harms.values()]).max() / 2)
-        broad = [harms[kind] for kind in ("unrelated", "text")]
-        if "no" in (in_ffn, erased) or any(harm.low > bar for harm in broad):
+
+        def bar(kind: str) -> float:
+            """A kind of control owns the neurons only if it loses at least half as much as each other one."""
+            others = [harm.value for name, harm in harms.items() if name != kind]
+            return max(LIMITS.harmed, np.nan_to_num(others).max() / 2)
+
+        broad = ("unrelated", "text")
+        if "no" in (in_ffn, erased) or any(harms[kind].low > bar(kind) for kind in broad):
             return "not localised"
-        if erased != "yes" or self.p_value > LIMITS.significant or any(harm.value > bar for harm in broad):
+        if (
+            erased != "yes"
+            or self.p_value > LIMITS.significant
+            or any(harms[k].value > bar(k) for k in broad)
+        ):
             return "undecided"
         for kind, owner in OWNERS.items():
-            if (harmed := harms[kind].versus(bar)) != "no":
+            if (harmed := harms[kind].versus(bar(kind))) != "no":
                 return owner if harmed == "yes" else "undecided"
-        return "fact-specific" if harms["unrelated"].versus(bar) == "no" else "undecided"
+        return "fact-specific" if harms["unrelated"].versus(bar("unrelated")) == "no" else "undecided"
 
     def share(self, readout: str, part: str) -> Estimate:
         rows = self.shares[(self.shares["readout"] == readout) & (self.shares["part"] == part)]

@@ -90,7 +90,7 @@ class Verdict:
         The label says whose the erasing neurons are. It is "not localised" if the FFNs don't carry the fact,
         if the search erased less than half of it, or if it harmed unrelated facts or text. Otherwise it is
         the first of "subject", "relation" and "answer" whose controls are harmed, or else "fact-specific".
-        Harmed means a loss of over a quarter of their probability, and of over half the largest such loss.
+        Harmed means a loss of over a quarter of their probability, and of over half of any other kind's.
         Where an interval spans a threshold, or a needed control is missing, the label is "undecided".
 
         `carry_50`, `carry_80`, `erase_50` and `erase_80` are the neurons that carry or erase those shares.

@@ -3,8 +3,6 @@
 import json
 import logging
 import os
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -23,11 +21,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FFNMEM_CACHE") or shared / "ffnmem").expanduser()
 
 
-@dataclass(frozen=True)
 class DiskCache:
-    """Tensors by name and by the inputs that they came from, for the model as it is at first use."""
+    """Tensors by name and by the inputs that they came from, for the model as it is now."""
 
-    model: Model
+    def __init__(self, model: Model) -> None:
+        self.model, self._fingerprint = model, model.fingerprint()
 
     def recall(self, name: str, inputs: object) -> Tensor | None:
         """The tensor, if it is there and whole. It is stored under its own checksum."""
@@ -53,10 +51,6 @@ class DiskCache:
     def _path(self, name: str, inputs: object) -> Path:
         key = xxhash.xxh3_128_hexdigest(json.dumps([ffnmem.__version__, self._fingerprint, inputs]).encode())
         return cache_folder() / f"{key}-{name}.safetensors"
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self.model.fingerprint()
 
 
 def as_tensor(content: bytes) -> Tensor:

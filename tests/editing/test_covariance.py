@@ -7,9 +7,10 @@ import torch
 
 import ffnmem
 from ffnmem.editing import covariance
-from ffnmem.editing.covariance import Ordinary, cache_folder
+from ffnmem.editing.covariance import Ordinary
 from ffnmem.facts.corpus import bundled_corpus
 from ffnmem.facts.wording import is_chinese
+from ffnmem.model.disk_cache import cache_folder
 
 TEXTS = bundled_corpus()[:2]
 

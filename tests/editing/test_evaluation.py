@@ -118,6 +118,8 @@ def test_figures_show_the_rows(tiny):
     ]
     with pytest.raises(ValueError, match="summary"):
         ffnmem.plot.edit_scores(tried.prompts)
+
+
 def test_an_insertion_succeeds_only_as_the_top_answer(tiny):
     model, fact = tiny("gpt2"), REWRITES[0].fact
     found = ffnmem.evaluate_edit(model, ffnmem.erase(model, [(0, 0)]), Rewrite(fact, "Paris", insertion=True))

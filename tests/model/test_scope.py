@@ -14,7 +14,7 @@ import torch
 
 import ffnmem
 from ffnmem import Fact, Rewrite, Scale
-from ffnmem.editing.covariance import cache_folder
+from ffnmem.model.disk_cache import cache_folder
 
 FACT = Fact("The capital of France is", "Paris", subject="France")
 NEURONS = [(0, 3), (1, 7), (2, 11)]

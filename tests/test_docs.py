@@ -17,7 +17,8 @@ PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_on_a_tiny_model(page, tiny, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ffnmem, "load_model", lambda name: tiny("roberta" if "bert" in name else "gpt2"))
+    masked, causal = tiny("roberta"), tiny("gpt2")
+    monkeypatch.setattr(ffnmem, "load_model", lambda name, **_: masked if "bert" in name else causal)
     names = {
         "ffnmem": ffnmem,
         "model": tiny("roberta"),

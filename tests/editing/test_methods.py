@@ -47,8 +47,10 @@ def gain(model, edit, rewrite):
 def test_every_method_raises_a_long_answer_to_a_chinese_subject_in_mid_prompt(tiny, architecture):
     model = tiny(architecture)
     weights = model.weights_hash()
-    for options in ({"method": "rome"}, {"method": "memit"}, {"method": "neurons", "neurons": NEURONS}):
-        edit = ffnmem.edit(model, CHINESE, **QUICK, **options)
+    # A layer of 48 random neurons can't also keep look-alikes apart.
+    whole_layers = [{"method": method, "lookalikes": 0} for method in ("rome", "memit")]
+    for options in (*whole_layers, {"method": "neurons", "neurons": NEURONS}):
+        edit = ffnmem.edit(model, CHINESE, **QUICK | {"prefixes": 1}, **options)
         assert model.weights_hash() == weights
         assert gain(model, edit, CHINESE) > 0.1, options
 

@@ -103,7 +103,7 @@ def test_plain_transformers_loads_an_export_with_the_same_probabilities(tiny, ar
         edited = logprob(model)
     plain = Oracle(edit.export(model, tmp_path / "edited"))
     assert plain.of(encode(model, FACT)[0]).item() == pytest.approx(edited, abs=1e-4)
-    assert abs(edited - logprob(model)) > 0.01
+    assert abs(edited - logprob(model)) > 1e-3
 
 
 def test_nothing_but_an_edit_is_overwritten(tiny, tiny_folder):

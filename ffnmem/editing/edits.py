@@ -80,7 +80,8 @@ class Edit(Intervention):
 
     def check(self, model: Model) -> None:
         """Refuse a model with other weights than those that the edit was computed for."""
-        if model.weights_hash() != self.weights_hash:
+        # An edit file of 0.1.0 holds the hash of half-precision weights as they are stored.
+        if all(model.weights_hash(widened=widened) != self.weights_hash for widened in (True, False)):
             raise ValueError(
                 f"This edit belongs to other weights: those of {self.model_name} when it was computed. "
                 f"{model.name} is another model, was rounded to another dtype, or is inside an edit already."

@@ -33,8 +33,8 @@ class Checkpoint:
         self._numbers, self._next = WeakIdKeyDictionary(), count()
         self._hashes: dict[tuple[Any, ...], str] = {}
 
-    def weights_hash(self) -> str:
-        return self._hash([self._tensor(name) for name in self._names[0]])
+    def weights_hash(self, *, widened: bool = True) -> str:
+        return self._hash([self._tensor(name) for name in self._names[0]], widened)
 
     def remainder_hash(self) -> str:
         """Of the saved buffers, and of the copies that the bridge makes of a fused projection's parts."""
@@ -65,14 +65,14 @@ class Checkpoint:
         except (OSError, SafetensorError) as error:
             raise ValueError(f"Can't write {folder}: {error}") from error
 
-    def _hash(self, weights: Sequence[Tensor]) -> str:
-        """The hash of the numbers in fp32, however they are stored. It is kept until a weight changes."""
-        stamps = tuple(map(self._stamp, weights))
+    def _hash(self, weights: Sequence[Tensor], widened: bool = True) -> str:
+        """The hash of the numbers in fp32, or else as they are stored. It is kept until a weight changes."""
+        stamps = (widened, *map(self._stamp, weights))
         if (found := self._hashes.pop(stamps, None)) is None:
             digest = xxhash.xxh3_128()
             for weight in weights:
                 for part in weight.detach().flatten().split(_HASHED_AT_A_TIME):
-                    digest.update(_bytes(full_precision(part.cpu())))
+                    digest.update(_bytes(full_precision(part.cpu()) if widened else part.cpu()))
             found = digest.hexdigest()
         self._hashes = dict([*self._hashes.items(), (stamps, found)][-_HASHES_KEPT:])
         return found

@@ -138,9 +138,9 @@ class Model:
         with self.network.running():
             return self.bridge.embed(torch.tensor([list(ids)], device=self.device))[0].float()
 
-    def weights_hash(self) -> str:
+    def weights_hash(self, *, widened: bool = True) -> str:
         """A hash of the checkpoint's weights as they are now. Saved edits hold it: keep it stable."""
-        return self._checkpoint.weights_hash()
+        return self._checkpoint.weights_hash(widened=widened)
 
     def fingerprint(self) -> str:
         """A hash of all that decides the model's results: weights, settings, tokenizer and interventions.

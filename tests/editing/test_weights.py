@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -152,3 +153,16 @@ def test_a_file_that_is_no_edit_is_named(tiny, tmp_path):
     for name in ("empty", "cut", "text", "missing", *causes):
         with pytest.raises(ValueError, match=f"{name} as an edit.*{causes.get(name, '')}"):
             Edit.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "bert", "llama"])
+def test_an_edit_that_holds_the_hash_of_half_precision_bytes_applies(tiny_folder, tiny, architecture):
+    plain = Oracle(tiny_folder(architecture)).model.to(torch.bfloat16)
+    weights = [weight.detach().flatten().view(torch.uint8) for _, weight in sorted(plain.named_parameters())]
+    model = ffnmem.load_model(tiny_folder(architecture), dtype="bf16")
+    edit = replace(random_edit(model), weights_hash=xxhash.xxh3_128_hexdigest(torch.cat(weights).numpy()))
+    with edit.applied(model):
+        edited = logprob(model)
+    assert edited != logprob(model)
+    with pytest.raises(ValueError, match="other weights"):
+        edit.check(tiny(architecture))

@@ -18,6 +18,7 @@ import pandas as pd
 
 import ffnmem
 from ffnmem import Fact, Model
+from ffnmem.localise import ownership
 from ffnmem.localise.carrying import Carrying
 from ffnmem.splitting import seed_for
 
@@ -44,14 +45,17 @@ def some_wordings(fact: Fact, wordings: slice) -> Fact:
 
 
 def stability(name: str = "google-bert/bert-base-chinese") -> None:
-    """Eight seeds, each with its own four fifths of the controls. The label needs no transplant."""
+    """Eight seeds, each with its own four fifths of the controls. What no label needs is skipped."""
     model, labels = ffnmem.load_model(name), {}
     facts, bundled = known(model, 20)
     for seed in range(8):
         controls = [
             bundled[n] for n in np.random.default_rng(seed).permutation(len(bundled))[: 4 * len(bundled) // 5]
         ]
-        with patch.object(Carrying, "search", return_value=None):
+        with (
+            patch.object(Carrying, "search", return_value=None),
+            patch.multiple(ownership, _SIZES=(), _patches=lambda *_: ()),
+        ):
             verdict = ffnmem.verify(model, facts, controls=controls, seed=seed, baselines=False)
         labels[seed] = verdict.labels.set_index("fact")["label"]
         table = pd.DataFrame(labels)

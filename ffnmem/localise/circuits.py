@@ -23,7 +23,7 @@ from ffnmem.localise.routes import Route, few_heads
 from ffnmem.localise.swaps import Bench, Swap, fact_swaps
 from ffnmem.localise.transplant import carriers, first_scores
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import encode, first_prompt
+from ffnmem.model.prompts import encode_fact, first_prompt
 from ffnmem.model.scope import isolated
 from ffnmem.splitting import seed_for, splits
 from ffnmem.statistics import interval, ratio
@@ -110,7 +110,7 @@ def circuit(model: Model, fact: Fact, *, controls: Facts | None = None, seed: in
     check_count("seed", seed, minimum=0)
     first_prompt(model, fact).positions("subject")  # refuses a fact that has none
     pool = Pool(model, control_facts([fact], controls), seed)
-    evidence = gather(pool, encode(model, fact.with_answer(fact.answer)), controlled=False)
+    evidence = gather(pool, encode_fact(model, fact.with_answer(fact.answer)), controlled=False)
     choosing, judging = (
         fact_swaps(model, part.wordings, part.peers, n)
         for part, n in zip(evidence.folds[0], (_CHOOSING, _JUDGING), strict=True)

@@ -73,6 +73,9 @@ class Pool:
             turns = [own[turn] for turn in range(each) for own in wordings if turn < len(own)]
             outcomes = dict(zip(turns, self.outcomes(turns), strict=True))
             answered = [prompt for prompt in turns if outcomes[prompt].prob >= LEAST_PROB]
+            if kind == "same_subject":  # These are judged one by one, and one wording gives no interval.
+                known = {prompt.fact.id for prompt in answered}
+                answered = [prompt for prompt in turns if prompt.fact.id in known]
             found[kind] = sorted(answered, key=lambda prompt: outcomes[prompt].rank > 1)[:most]
         return {kind: prompts for kind, prompts in found.items() if prompts}
 

@@ -9,7 +9,8 @@ import pandas as pd
 from ffnmem import plot
 from ffnmem.attribution.ranking import attribute
 from ffnmem.facts.corpus import Corpus
-from ffnmem.facts.fact import Fact, Facts
+from ffnmem.facts.fact import Fact, Facts, as_facts
+from ffnmem.facts.load import load_facts
 from ffnmem.interventions.activations import Scale
 from ffnmem.interventions.generation import generate
 from ffnmem.localise.chance import against_chance
@@ -80,14 +81,19 @@ def circuit_parts(
         f"These are the first {len(chosen)} of the neurons that {which}. A label is built on half of a bank "
         "of facts, and shown only if it holds on the other half."
     )
+    banked = {other.subject for other in (load_facts("bundled") if bank is None else as_facts(bank))}
+    absent = [
+        f"{fact.subject} is not in the bank of facts that gives the labels. They only say what else each "
+        "neuron responds to."
+    ] * (fact.subject is not None and fact.subject not in banked)
     tables = {"cards": cards.neurons, "triggers": cards.triggers, "values": cards.values}
     parts = [
         Part(
             f"Neurons that {which}",
-            [text],
+            [text, *absent],
             tables,
             blocks={"card_view": cards._repr_html_()},
-            printed=repr(cards).splitlines(),
+            printed=[*absent, *repr(cards).splitlines()],
         )
     ]
     if found:

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 import ffnmem
 from ffnmem import Section, Verdict
 
-# The larger models take half a minute a fact on one core.
-FACTS = {"bert-base-chinese": 60, "bert-base-cased": 60, "gpt2-medium": 24, "SmolLM2-360M": 16}
+# The larger models take up to a minute a fact on one core.
+FACTS = {"bert-base-chinese": 60, "bert-base-cased": 40, "gpt2-medium": 16, "SmolLM2-360M": 8}
 CITIES = 40
 QUESTIONS = {
     "known": "Known",

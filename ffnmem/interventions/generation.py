@@ -175,7 +175,11 @@ def mask_fillings(model: Model, asked: Prompt) -> list[Filling]:
     fillings = []
     for prompt in filled:
         text = model.vocabulary.text(prompt.targets).strip()
-        words = bool(re.fullmatch(r"\w[\w ]*", text)) and is_content(text) and not _echoes(asked, text)
+        words = (
+            bool(re.fullmatch(r"(?!的)\w[\w ]*(?<!的)", text))
+            and is_content(text)
+            and not _echoes(asked, text)
+        )
         fillings.append(Filling(words, math.exp(fmean(next(steps)[1] for _ in prompt.targets)), text, prompt))
     return sorted(fillings, key=lambda filling: filling[:2], reverse=True)
 

@@ -77,7 +77,7 @@ def _label(
     )
     if not (auc >= _LEAST_AUC and test.pvalue <= _SIGNIFICANT):
         return UNEXPLAINED, ROLES[role], "", auc, most
-    verb = "fires" if sign > 0 else "is lowest"
+    verb = "is highest" if sign > 0 else "is lowest"
     where = "at the subject" if ROLES[role] == "subject" else "where the answer is predicted"
     return f"{verb} for {_PHRASES[field].format(value)}, {where}", ROLES[role], field, auc, most
 

@@ -51,8 +51,9 @@ def fact_for(
     bundled = bundled_match(prompt, fact.subject)
     if bundled and (answer is None or fact.answer.casefold() == bundled.answer.casefold()):
         fact = _with_bundled(fact, bundled)
+        taken = f"the answer {bundled.answer}, " if answer is None else ""
         notes.append(
-            f"Took the answer {bundled.answer}, the subject {bundled.subject} and "
+            f"Took {taken}the subject {bundled.subject} and "
             f"{len(fact.paraphrases) - len(paraphrases)} more wordings from the bundled fact {bundled.id}."
         )
     elif subject is None and (found := evident_subject(prompt, answer)):

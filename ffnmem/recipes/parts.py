@@ -83,9 +83,9 @@ def circuit_parts(
     )
     banked = {other.subject for other in (load_facts("bundled") if bank is None else as_facts(bank))}
     absent = [
-        f"{fact.subject} is not in the bank of facts that gives the labels. They only say what else each "
-        "neuron responds to."
-    ] * (fact.subject is not None and fact.subject not in banked)
+        f"{fact.subject or 'This fact'} is not in the bank of facts that gives the labels. They only say "
+        "what else each neuron responds to."
+    ] * (fact.subject not in banked)
     tables = {"cards": cards.neurons, "triggers": cards.triggers, "values": cards.values}
     parts = [
         Part(

@@ -91,6 +91,7 @@ def test_only_the_same_question_matches_a_bundled_fact(prompt, name):
     [
         ("《红楼梦》的作者是", "红楼梦"),
         ("浙江的省会是", "浙江"),
+        ("挪威人说的语言是", "挪威"),
         ("中国银行的总部位于", "中国银行"),
         ("世界上最高的山是", None),
         ("Hamlet was written by", "Hamlet"),

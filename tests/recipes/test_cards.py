@@ -77,7 +77,7 @@ def test_labels_name_the_planted_subject_and_seldom_hold_for_noise(made):
         model, own, planted.FACTS[0], bank=planted.FACTS, corpus=["Farmer Ada"]
     ).neurons
     assert table["label"].tolist() == [
-        f"fires for the subject {f.subject}, at the subject" for f in planted.FACTS[::15]
+        f"is highest for the subject {f.subject}, at the subject" for f in planted.FACTS[::15]
     ]
     assert table["falls"][0].startswith("'apples' -")
     # With subjects, relations and answers dealt at random, no group means anything.

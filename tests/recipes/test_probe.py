@@ -36,7 +36,7 @@ def test_a_probe_leads_with_the_verdict_and_lists_its_neurons(probe):
     assert lines[0].startswith("Yes. The FFNs at Farmer Ada carry")
     for layer, neuron in planted.neurons(planted.FACTS[0]):
         assert any(
-            f"Layer {layer}, neuron {neuron}: fires for the subject Farmer Ada" in line for line in lines
+            f"Layer {layer}, neuron {neuron}: is highest for the subject Farmer Ada" in line for line in lines
         )
     assert "correct" not in repr(probe)
     assert "led by 2.0" in repr(probe)
@@ -52,7 +52,7 @@ def test_the_circuit_responds_in_a_browser(probe, tmp_path):
     ((head,), (neuron,)) = seen["head"], seen["neuron"]
     assert seen["before"] == 0
     assert "Layer 2, head 0" in head
-    assert "fires for the subject Farmer Ada" in neuron
+    assert "is highest for the subject Farmer Ada" in neuron
     assert "exact" in seen["effect"]
     assert seen["every"] > seen["lines"] == 1 < seen["units"] <= 3
 

@@ -10,7 +10,7 @@ import ffnmem
 from ffnmem import Section, Verdict
 
 # The larger models take up to a minute a fact on one core.
-FACTS = {"bert-base-chinese": 60, "bert-base-cased": 40, "gpt2-medium": 16, "SmolLM2-360M": 8}
+FACTS = {"bert-base-chinese": 60, "bert-base-cased": 24, "gpt2-medium": 16, "SmolLM2-360M": 8}
 CITIES = 40
 QUESTIONS = {
     "known": "Known",

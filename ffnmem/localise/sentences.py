@@ -64,7 +64,7 @@ def _headline(own: Findings, label: str) -> str:
     subject, answer = row["subject"], row["answer"]
     if own.answers["known"][0] == "no":
         return (
-            f"No. The model does not know this fact, so there is nothing stored to find: {_known(own)}. The "
+            f"No. The model does not know this fact, at least in this wording: {_known(own)}. The "
             "test of knowledge decided."
         )
     if row["copyable"]:
@@ -172,7 +172,9 @@ def _erasure(own: Findings, row: pd.Series) -> str:
     lacking = (
         f"; no control shares its {' or its '.join(OWNERS[kind] for kind in missing)}" if missing else ""
     )
-    chance = "" if own.p_value <= LIMITS.significant else ", no more than random neurons do"
+    chance = f", which random neurons sometimes match (p = {own.p_value:.2f})" * bool(
+        own.p_value > LIMITS.significant
+    )
     return (
         f"zeroing about {row['neurons']:,} removes {_percent(own.erased)} of {unseen}{chance}; it removes "
         f"{losses or 'nothing else that was tested'}{lacking}"

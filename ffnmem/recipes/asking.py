@@ -109,7 +109,10 @@ def _with_own_answer(model: Model, fact: Fact) -> Fact:
     lead = text[: span[0]] if span else ""
     if span is None or (lead.strip() and ANSWER_MARK.search(fact.prompt)):
         first = first_sentence(text)
-        raise ValueError(f"{model.name} puts no answer after {shown!r}: it writes {first!r}. {_GIVE_ANSWER}")
+        raise ValueError(
+            f"{model.name} puts no answer after {shown!r} that the prompt doesn't hold already: it writes "
+            f"{first!r}. {_GIVE_ANSWER}"
+        )
     prompt = fact.prompt.rstrip(" ") + lead.rstrip(" ") if lead.strip() else fact.prompt
     answer = text[slice(*span)]
     if not lead.endswith(" ") and fill(prompt, answer, fact.subject).text.endswith(f" {answer}"):

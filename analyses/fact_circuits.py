@@ -169,12 +169,13 @@ def main(study: Study) -> None:
         f"{other['neurons_carry']:.0%}, against {same['neurons_carry']:.0%}.",
     ]
     method = (
-        "`circuit` ran with its defaults on bundled facts, which are model-written, that each model knows "
+        "The circuit function ran with its defaults on bundled facts, which are model-written, that "
+        "each model knows "
         "and can't copy. Subjects on which the searches were tuned are left out. Shares are medians over "
         "facts, each measured on wordings and subjects that chose no units. They can pass 100%, since a "
-        "transplant can make an answer likelier than it is in its own prompt. `edge_r` correlates the "
-        "estimated and exact effects of a circuit's 50 strongest edges. [The "
-        "manual](../../docs/verdict.md#the-circuit) defines the tests."
+        "transplant can make an answer likelier than it is in its own prompt. edge_r correlates the "
+        "estimated and exact effects of a circuit's 50 strongest edges. The "
+        "manual, in docs/verdict.md, defines the tests."
     )
     limits = (
         "A circuit shows one route that suffices under a transplant, and the model may have others. The "

@@ -96,12 +96,12 @@ def main(study: Study) -> None:
         f"{owners}.",
     ]
     method = (
-        "Each model was asked about a sample of the bundled facts, which are model-written, and `verify` "
+        "Each model was asked about a sample of the bundled facts, which are model-written, and verify "
         "ran with its defaults on those that it knows and can't copy, with 19 random sets. On the English "
         "models, up to a quarter of the facts are the country, language or continent of a city from RAVEL "
         "(Huang et al. 2024), asked in the bundled wordings. All bundled facts and 40 such cities are the "
-        "controls. Subjects on which the searches were tuned are left out. [The "
-        "manual](../../docs/verdict.md) gives the rules."
+        "controls. Subjects on which the searches were tuned are left out. The "
+        "manual, in docs/verdict.md, gives the rules."
     )
     limits = (
         "An unclear answer mostly means that a search fell short or that an interval spans its threshold, "

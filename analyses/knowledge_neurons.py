@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from _common import Study, launch
-from _wording import RELATIONS
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Section, sample
-from ffnmem.plot import BLACK, BLUE, GREY, RED, axes, themed
+from ffnmem.plot import BLACK, BLUE, GREY, RED, axes, relation_name, themed
 
 FACTORS = {"zeroed": 0.0, "doubled": 2.0}
 # The selection uses only the largest scores, which a loose integral already has right.
@@ -141,7 +140,7 @@ def draw_relations(by_relation: pd.DataFrame) -> Axes:
     for change, color in zip(FACTORS, (BLUE, RED), strict=True):
         rows = ours[ours["change"] == change].set_index("relation").loc[order]
         _points(ax, rows, np.arange(len(order)), color=color, label=f"{change.capitalize()} (95% interval)")
-    ax.set_xticks(range(len(order)), [f"{RELATIONS.get(code, '')} {code}" for code in order], rotation=90)
+    ax.set_xticks(range(len(order)), [f"{relation_name(code)} {code}" for code in order], rotation=90)
     ax.set(title="Knowledge neurons' effect in each relation", xlabel="Relation, with its Wikidata code")
     ax.legend()
     return ax

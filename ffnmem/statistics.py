@@ -57,21 +57,24 @@ def summarise(
     return pd.DataFrame(rows, columns=[*by, "mean", "low", "high", "n"])
 
 
-def mean_by_role(trace: pd.DataFrame, *, value: str = "effect") -> pd.DataFrame:
+def mean_by_role(trace: pd.DataFrame, *, value: str = "effect", by: str | Sequence[str] = ()) -> pd.DataFrame:
     """For each site, role and layer: the `mean` over facts, its 95% interval `low` to `high`, and `n` facts.
 
     A prompt's tokens of one role are averaged first and a fact's prompts next, so that facts weigh alike.
-    `value` names the column that was averaged.
+    `value` names the column that was averaged. Groups `by` are kept apart, and so are the models of a
+    `model` column.
     """
-    keys = ["site", "role", "layer"]
+    groups = list(dict.fromkeys([*trace.columns.intersection(["model"]), *as_list(by)]))
+    keys = [*groups, "site", "role", "layer"]
     if missing := [column for column in (*keys, "fact", "prompt", value) if column not in trace]:
         raise ValueError(f"Expected a table from trace, and this one has no column {missing[0]!r}.")
-    prompts = trace.groupby([*keys, "fact", "prompt"], sort=False)[value].mean().reset_index()
-    order = {name: n for n, name in enumerate([*prompts["site"].unique(), *ROLES])}
+    prompts = trace.groupby([*keys, "fact", "prompt"], sort=False, dropna=False)[value].mean().reset_index()
     summary = summarise(prompts, value, keys).assign(value=value)
-    return summary.sort_values(
-        keys, key=lambda c: c if c.name == "layer" else c.map(order), ignore_index=True
+    places = {name: pd.factorize(summary[name])[0] for name in (*groups, "site")}
+    order = pd.DataFrame(places).assign(
+        role=pd.Index(ROLES).get_indexer(summary["role"]), layer=summary["layer"]
     )
+    return summary.loc[order.sort_values(keys).index].reset_index(drop=True)
 
 
 def share_left(table: pd.DataFrame, by: str) -> pd.DataFrame:
@@ -88,6 +91,45 @@ def gain(table: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
 
 def over_facts(table: pd.DataFrame, value: str, by: Sequence[str]) -> pd.DataFrame:
     """`summarise` several facts. One fact's rows keep the intervals that they have."""
-    if table["fact"].nunique() > 1 or table.duplicated(list(by)).any():
+    if table["fact"].nunique() > 1:
         return summarise(table, value, by)
     return table.rename(columns={value: "mean"})
+
+
+def geometric_mean(table: pd.DataFrame, value: str, by: Sequence[str]) -> pd.DataFrame:
+    """`summarise` on a log scale, for a value such as a rank that spans orders of magnitude."""
+    summary = summarise(table.assign(**{value: np.log(table[value])}), value, by)
+    return summary.assign(**{name: np.exp(summary[name]) for name in ("mean", "low", "high")})
+
+
+def best_units(table: pd.DataFrame, units: list[str], count: int) -> pd.DataFrame:
+    """`summarise` the `score` of the `count` units whose mean over facts is highest.
+
+    A unit's scores at several positions are summed. It scores zero in a prompt that has no row for it.
+    """
+    wordings = table.groupby("fact")["prompt"].nunique()
+    shares = table.assign(score=table["score"] / table["fact"].map(wordings))
+    sums = shares.groupby(["fact", *units], as_index=False)["score"].sum()
+    best = sums.groupby(units)["score"].sum().nlargest(count).index.to_frame(index=False)
+    every = best.merge(wordings.index.to_frame(index=False), how="cross").merge(sums, how="left")
+    return summarise(every.fillna({"score": 0}), "score", units)
+
+
+def on_shared_sizes(table: pd.DataFrame) -> pd.DataFrame:
+    """A curve's rows at sizes `k` that every fact has, so that all its means are over the same facts.
+
+    A fact with fewer than `k` neurons counts with all that it has, as in its own last row.
+    """
+    sizes = table.groupby("fact")["k"].agg(set)
+    last = sizes.map(max)
+    shared = [k for k in sorted(set(table["k"])) if all(k in own for own in sizes[last > k])]
+    ends = table["fact"].map(last)
+    return pd.concat([table[table["k"] == ends.clip(upper=k)].assign(k=k) for k in shared], ignore_index=True)
+
+
+def ablation_means(rows: pd.DataFrame) -> pd.DataFrame:
+    """`summarise` `prob_after` by `k`. For one fact, `low` and `high` span its random samples instead."""
+    if rows["fact"].nunique() > 1:
+        return summarise(on_shared_sizes(rows), "prob_after", "k")
+    samples = rows.groupby(["k", "sample"])["prob_after"].mean()
+    return samples.groupby("k").agg(mean="mean", low="min", high="max").reset_index()

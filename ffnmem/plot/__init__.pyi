@@ -8,6 +8,7 @@ from .memory_plots import logit_lens as logit_lens
 from .neuron_plots import ablation_curve as ablation_curve
 from .neuron_plots import attribution_map as attribution_map
 from .neuron_plots import top_neurons as top_neurons
+from .relations import relation_name as relation_name
 from .theme import BLACK as BLACK
 from .theme import BLUE as BLUE
 from .theme import GREEN as GREEN

@@ -9,11 +9,17 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ffnmem.plot.inputs import neuron_names, of_first_prompt, rows_of, titled
+from ffnmem.plot.inputs import distinct, groups_of, rows_of, titled, unit_columns, unit_names
+from ffnmem.plot.panels import COLUMN, PAGE, Style, coloured, finish, label_rows, legend_of
 from ffnmem.plot.theme import BLUE, GREY, ORANGE, RED, axes, themed
+from ffnmem.statistics import geometric_mean, summarise
 from ffnmem.validation import check_choice, check_count
 
-_SITES = {"attention": ("After attention", ORANGE, "s"), "ffn": ("After the FFN", BLUE, "o")}
+_SITES = {"attention": "After attention", "ffn": "After the FFN"}
+_MARKS: dict[str, Style] = {
+    "After attention": {"color": ORANGE, "marker": "s", "markerfacecolor": "white", "linestyle": ""},
+    "After the FFN": {"color": BLUE, "marker": "o", "linestyle": ""},
+}
 _STAGES = {
     "input": "Input",
     "expansion": "Expansion by the keys",
@@ -27,29 +33,40 @@ _SIGNIFICANT = 0.05
 
 
 @themed
-def logit_lens(table: pd.DataFrame, *, value: str = "rank", ax: Axes | None = None) -> Axes:
-    """The first prompt's `value`, "rank" or "prob", after each sub-layer, in that sub-layer's colour."""
+def logit_lens(
+    table: pd.DataFrame, *, value: str = "rank", hue: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The answer's `value`, "rank" or "prob", after each attention and each FFN, from `logit_lens`.
+
+    Several prompts give the mean probability, or the geometric mean of the ranks.
+    """
     check_choice("value", value, ("rank", "prob"))
-    table = rows_of(table, "logit_lens", "layer", "site", value)
-    rows = of_first_prompt(table)
-    x, y = (rows["layer"] + np.where(rows["site"] == "ffn", 0.25, -0.25)).to_numpy(), rows[value].to_numpy()
-    ax = axes(ax)
-    for site, (label, colour, marker) in _SITES.items():
-        own = np.flatnonzero(rows["site"] == site)
-        for end in own[own > 0]:
-            ax.plot(x[end - 1 : end + 1], y[end - 1 : end + 1], color=colour)
-        ax.plot(x[own], y[own], marker, color=colour, markersize=4, label=label, zorder=3)
+    table = rows_of(table, "logit_lens", "fact", "layer", "site", value)
+    groups = groups_of(table, hue, ["layer", "site"])
+    ax, average = axes(ax, size=(COLUMN, 3.1)), geometric_mean if value == "rank" else summarise
+    for rows, style in coloured(groups):
+        means = average(rows, value, ["layer", "site"]).sort_values(["layer", "site"])
+        x, y = (
+            means["layer"].to_numpy() + np.where(means["site"] == "ffn", 0.25, -0.25),
+            means["mean"].to_numpy(),
+        )
+        ax.fill_between(
+            x, means["low"], means["high"], alpha=0.18, linewidth=0, color=style.get("color", GREY)
+        )
+        for site, label in _SITES.items():
+            own, mark = np.flatnonzero(means["site"] == site), _MARKS[label] | style
+            # The step that leads to a point takes its colour, to show which sub-layer made the change.
+            for end in own[own > 0]:
+                ax.plot(x[end - 1 : end + 1], y[end - 1 : end + 1], color=mark["color"], linewidth=1.2)
+            ax.plot(x[own], y[own], markersize=3, label=label, zorder=3, **mark)
     if value == "rank":
-        ax.set(yscale="log", ylim=(max(10, 1.5 * y.max()), 0.75), ylabel="Rank of the answer")
+        ax.set(yscale="log", ylim=(max(10, 1.5 * ax.dataLim.ymax), 0.75))
         ax.yaxis.set_major_formatter("{x:,.0f}")
         ax.minorticks_off()
-    else:
-        ax.set_ylabel("Probability of the answer")
-    ax.locator_params(axis="x", integer=True, nbins=14)
-    ax.set(xlabel="Layer", title=titled("Logit lens for", rows))
+    ax.locator_params(axis="x", integer=True)
     ax.grid(axis="y")
-    ax.legend()
-    return ax
+    label = "Rank of the answer" if value == "rank" else "Probability of the answer"
+    return finish(ax, titled("Logit lens", groups), "Layer", label, legend_of(groups, _MARKS))
 
 
 @themed
@@ -58,10 +75,11 @@ def ffn_walk(
 ) -> Axes | Figure:
     """One token's numbers at each stage, from `walk_ffn`. `position` defaults to the word's last token.
 
-    A panel's width is in proportion to its vector's length. Given `ax`, only `stage`, or else the
-    activations, is drawn.
+    The panels share an x axis, so the neurons reach further than the stream's dimensions. Given `ax`,
+    only `stage` is drawn, by default the activations.
     """
     table = rows_of(table, "walk_ffn", "stage", "word")
+    table = distinct(table, ["position", "stage", "unit"])
     position = table["position"].max() if position is None else position
     rows = table[table["position"] == position]
     if rows.empty:
@@ -71,39 +89,33 @@ def ffn_walk(
     if stage or ax:
         check_choice("stage", stage or "activation", shown)
         shown = [stage or "activation"]
+    word, token = rows["word"].iloc[0], rows["token"].iloc[0].strip()
     if ax:
-        return _stage(ax, shown[0], vectors, "")
+        return _stage(ax, shown[0], vectors, f"{_STAGES[shown[0]]} at “{token}”")
     figure, panels = plt.subplots(
-        len(shown), figsize=(8, 0.6 + 1.25 * len(shown)), sharex=True, squeeze=False
+        len(shown), figsize=(PAGE, 0.6 + 1.25 * len(shown)), sharex=True, squeeze=False
     )
     for number, (name, panel) in enumerate(zip(shown, panels[:, 0], strict=True), start=1):
-        _stage(panel, name, vectors, f"{number}. ").label_outer()
-    word, token = rows["word"].iloc[0], rows["token"].iloc[0].strip()
+        _stage(panel, name, vectors, f"{number}. {_STAGES[name]}").label_outer()
     part = "" if table["position"].nunique() == 1 else f", a token of “{word}”,"
     figure.suptitle(f"“{token}”{part} through the FFN of layer {rows['layer'].iloc[0]}")
     return figure
 
 
-def _stage(ax: Axes, stage: str, vectors: dict[Any, np.ndarray], number: str) -> Axes:
-    """Where a few numbers dwarf the others they run off the axis, and a note says so."""
+def _stage(ax: Axes, stage: str, vectors: dict[Any, np.ndarray], heading: str) -> Axes:
+    """One stage's numbers as bars. A few that dwarf the others are cut off, and the title says so."""
     values, widest = vectors[stage], max(map(len, vectors.values()))
-    wide = stage in _WIDE
-    colours = np.where(values > 0, RED, GREY).tolist() if wide else BLUE
-    ax.vlines(np.arange(len(values)), 0, values, colors=colours, linewidth=max(0.5, 250 / widest))
-    title = f"{number}{_STAGES[stage]}: {_describe(stage, vectors)}"
-    ax.set(xlabel="Dimension of the stream, or neuron", ylabel="Value", title=title)
+    colours = np.where(values > 0, RED, GREY).tolist() if stage in _WIDE else BLUE
+    ax.vlines(np.arange(len(values)), 0, values, colors=colours, linewidth=max(0.5, 100 / widest))
     ax.margins(x=0.01, y=0.15)
+    title = f"{heading}: {_describe(stage, vectors)}"
     best, limit = np.abs(values).argmax(), 2 * np.quantile(np.abs(values), 0.99)
     if stage == "activation":
-        side = "left" if best < widest / 2 else "right"
-        ax.annotate(
-            f" neuron {best}: {values[best]:.2f} ", (best, values[best]), va="center", ha=side, size=8
-        )
+        title += f"; neuron {best} has {values[best]:.2f}"
     elif abs(values[best]) > 2 * limit > 0:
         ax.set_ylim(-limit, limit)
-        note = f"{(np.abs(values) > limit).sum()} off the axis, as far as {values[best]:.3g}"
-        ax.annotate(note, (1, 1), xycoords="axes fraction", ha="right", va="top", size=8)
-    return ax
+        title += f"; {(np.abs(values) > limit).sum()} cut off, as far as {values[best]:.3g}"
+    return finish(ax, title, "Dimension of the stream, or neuron", "Value")
 
 
 def _describe(stage: str, vectors: dict[Any, np.ndarray]) -> str:
@@ -126,18 +138,13 @@ def contrast(
     """The best neurons' mean activations in each group, from `contrast`. A star marks p < 0.05."""
     table = rows_of(table, "contrast", "mean_first", "mean_second", "p_value")
     check_count("count", count)
+    table = distinct(table, unit_columns(table))
     rows = table.head(count)
-    ax = axes(ax, size=(5.6, 1.4 + 0.19 * len(rows)))
-    y = np.arange(len(rows))
+    ax, y = axes(ax, size=(COLUMN, 1.7 + 0.15 * len(rows))), np.arange(len(rows))
     ax.hlines(y, rows["mean_first"], rows["mean_second"], color=GREY, linewidth=1)
-    ax.plot(rows["mean_first"], y, "o", color=RED, label=labels[0])
-    ax.plot(rows["mean_second"], y, "s", color=BLUE, label=labels[1])
-    names, label = neuron_names(rows)
-    ax.set_yticks(
-        y, ["* " * (p < _SIGNIFICANT) + name for p, name in zip(rows["p_value"], names, strict=True)]
-    )
-    ax.set_ylim(len(rows) - 0.4, -1.6)
-    title = "Neurons that separate the groups (* p < 0.05 over all neurons)"
-    ax.set(xlabel="Mean activation at the word", ylabel=label, title=title)
-    ax.legend(loc="upper right", ncols=2, borderaxespad=0)
-    return ax
+    (first,) = ax.plot(rows["mean_first"], y, "o", color=RED, markersize=4)
+    (second,) = ax.plot(rows["mean_second"], y, "s", color=BLUE, markersize=4)
+    names, label = unit_names(rows)
+    label_rows(ax, ["* " * (p < _SIGNIFICANT) + name for p, name in zip(rows["p_value"], names, strict=True)])
+    title = "Neurons that separate the groups (* p < 0.05, corrected)"
+    return finish(ax, title, "Mean activation at the word", label, {labels[0]: first, labels[1]: second})

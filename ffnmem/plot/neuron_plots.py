@@ -1,66 +1,90 @@
-"""Figures of one prompt's neurons."""
+"""Figures of the neurons that support an answer."""
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
-from ffnmem.plot.inputs import neuron_names, of_first_prompt, rows_of, titled
-from ffnmem.plot.theme import BLUE, DIVERGING, GREY, RED, axes, themed
-from ffnmem.validation import check_count
+from ffnmem.plot.inputs import groups_of, one_prompt, rows_of, titled, unit_columns, unit_names
+from ffnmem.plot.panels import COLUMN, Style, band, coloured, finish, label_rows, legend_of
+from ffnmem.plot.theme import BLACK, BLUE, DIVERGING, GREY, RED, axes, themed
+from ffnmem.statistics import ablation_means, best_units, summarise
+from ffnmem.validation import check_choice, check_count
+
+_CHANGES = {"zeroed": "Zeroing", "doubled": "Doubling"}
+_TOP: Style = {"color": RED, "marker": "o"}
+_RANDOM: Style = {"color": GREY, "marker": "s", "linestyle": "--"}
+_UNCHANGED: Style = {"color": BLACK, "linestyle": ":", "linewidth": 1}
 
 
 @themed
-def attribution_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Layer × token sums of the first prompt's scores, from `attribute(..., at="all", by_position=True)`."""
+def attribution_map(table: pd.DataFrame, *, prompt: int | str = 0, ax: Axes | None = None) -> Axes:
+    """One prompt's scores, summed by layer and token, from `attribute(..., at="all", by_position=True)`."""
     table = rows_of(table, 'attribute(..., at="all", by_position=True)', "position", "score")
-    rows = of_first_prompt(table)
+    rows, name = one_prompt(table, prompt, ["position", *unit_columns(table)])
     grid = rows.pivot_table(index=["position", "token"], columns="layer", values="score", aggfunc="sum")
     grid = grid.reindex(columns=range(rows["layer"].max() + 1)).fillna(0)
-    ax = axes(ax, size=(6.4, min(1.4 + 0.28 * len(grid), 16)))
+    ax = axes(ax, size=(COLUMN + 0.4, min(1.4 + 0.2 * len(grid), 16)))
     limit = np.abs(grid.to_numpy()).max() or 1
     image = ax.imshow(grid, cmap=DIVERGING, vmin=-limit, vmax=limit, aspect="auto")
-    ax.set_yticks(range(len(grid)), grid.index.get_level_values("token"))
+    label_rows(ax, list(grid.index.get_level_values("token")))
     ax.locator_params(axis="x", integer=True)
-    ax.set(xlabel="Layer", ylabel="Token", title="Where neurons support the answer")
-    ax.figure.colorbar(image, ax=ax, label="Sum of the neurons' scores")
+    finish(ax, f"Where neurons support the answer: {name}", "Layer", "Token")
+    ax.figure.colorbar(image, ax=ax, label="Summed score")
     return ax
 
 
 @themed
-def top_neurons(table: pd.DataFrame, *, count: int = 20, ax: Axes | None = None) -> Axes:
-    """The first prompt's best neurons, from `attribute` or `locate`."""
-    table = rows_of(table, "attribute or locate", "layer", "neuron", "score")
+def top_neurons(
+    table: pd.DataFrame, *, count: int = 20, hue: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The `count` neurons or heads with the highest mean score over facts, from `attribute` or `locate`.
+
+    A neuron scores zero in a prompt that doesn't list it. Each group shows its own best, and they
+    share `count` between them.
+    """
+    table = rows_of(table, "attribute or locate", "layer", "score")
+    units = unit_columns(table)
+    rows_of(table, "attribute or locate", "head" if "head" in units else "neuron")
     check_count("count", count)
-    rows = of_first_prompt(table).nlargest(count, "score")
-    ax = axes(ax, size=(4.8, 1.2 + 0.19 * len(rows)))
-    ax.barh(range(len(rows)), rows["score"], color=BLUE)
-    names, label = neuron_names(rows)
-    ax.set_yticks(range(len(rows)), names)
-    ax.set_ylim(len(rows) - 0.4, -0.6)
-    ax.set(xlabel="Score", ylabel=label, title=titled("Top neurons for", rows))
-    return ax
+    groups = groups_of(table, hue, ["position", *units])
+    each, best = max(1, count // len(groups)), []
+    for rows, style in coloured(groups):
+        named = rows.assign(**{name: "" for name in ("fact", "prompt") if name not in rows})
+        best.append(best_units(named, units, each).assign(colour=style.get("color", BLUE)))
+    shown = pd.concat(best, ignore_index=True)
+    ax = axes(ax, size=(COLUMN, 1.5 + 0.15 * len(shown)))
+    ax.barh(shown.index, shown["mean"], color=shown["colour"])
+    ax.hlines(shown.index, shown["low"], shown["high"], color=BLACK, linewidth=0.8)
+    names, label = unit_names(shown)
+    label_rows(ax, names)
+    score = "Score, summed over positions" if "position" in table else "Score"
+    return finish(ax, titled(f"Top {units[-1]}s", groups), score, label, legend_of(groups, {}))
 
 
 @themed
-def ablation_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """The first prompt's probability as more neurons are zeroed, from `against_chance`."""
-    table = rows_of(table, "against_chance", "change", "choice", "k")
-    rows = of_first_prompt(table)
-    rows = rows[rows["change"] == "zeroed"]
-    top = rows[rows["choice"] == "top"]
-    random = rows[rows["choice"] == "random"].groupby("k")["prob_after"].agg(["mean", "min", "max"])
-    ax = axes(ax, size=(5.6, 3.6))
-    ax.axhline(rows["prob_before"].iloc[0], color="black", linestyle=":", linewidth=1, label="Unchanged")
-    ax.fill_between(random.index, random["min"], random["max"], color=GREY, alpha=0.25, linewidth=0)
-    ax.plot(
-        random["mean"], color=GREY, marker="s", markersize=3, label="Matched random neurons (mean, range)"
-    )
-    ax.plot(top["k"], top["prob_after"], color=RED, marker="o", label="Top neurons")
+def ablation_curve(
+    table: pd.DataFrame, *, change: str = "zeroed", hue: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The answer's mean probability as more neurons are "zeroed" or "doubled", from `against_chance`.
+
+    Bands are 95% intervals over facts. With only one fact, the band is the range of its random sets.
+    """
+    check_choice("change", change, _CHANGES)
+    table = rows_of(table, "against_chance", "fact", "change", "choice", "k", "sample")
+    table = rows_of(table[table["change"] == change], f"against_chance in which neurons are {change}")
+    groups = groups_of(table, hue, ["choice", "k", "sample"])
+    ax = axes(ax, size=(COLUMN, 3.2))
+    for rows, style in coloured(groups):
+        ax.axhline(summarise(rows, "prob_before", [])["mean"].iloc[0], **_UNCHANGED | style)
+        for choice, own in rows.groupby("choice"):
+            band(ax, ablation_means(own), "k", **(_TOP if choice == "top" else _RANDOM) | style)
     ax.set_xscale("log")
-    ax.set_xticks(top["k"], [str(k) for k in top["k"]])
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if table["k"].max() <= 200 else (1,)))
+    ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.minorticks_off()
     ax.set_ylim(bottom=0)
-    title = titled("Zeroing the neurons of", rows)
-    ax.set(xlabel="Neurons zeroed", ylabel="Probability of the answer", title=title)
-    ax.legend()
-    return ax
+    ranges = any(rows["fact"].nunique() == 1 for rows in groups.values())
+    kinds = {"Top neurons": _TOP, "Unchanged": _UNCHANGED, "Matched random" + " (range)" * ranges: _RANDOM}
+    title = titled(f"{_CHANGES[change]} the top neurons", groups)
+    return finish(ax, title, f"Neurons {change}", "Probability of the answer", legend_of(groups, kinds))

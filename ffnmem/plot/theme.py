@@ -33,7 +33,7 @@ GREY = "#8C8C8C"
 SEQUENTIAL = "Blues"
 DIVERGING = "RdBu_r"
 
-# Naming the last resort makes it a choice, so a glyph that no font has draws a box without a warning.
+# Matplotlib draws a box from the last font for a glyph that the others lack, and warns unless it is listed.
 FONTS = ["DejaVu Sans", "Noto Sans CJK JP", "Last Resort High-Efficiency"]
 LANGUAGE = "zh-Hans"
 
@@ -78,7 +78,7 @@ def themed(draw: Callable[P, Drawn]) -> Callable[P, Drawn]:
     def in_theme(*args: P.args, **kwargs: P.kwargs) -> Drawn:
         with theme():
             drawn = draw(*args, **kwargs)
-            _fix_theme(drawn)
+            fix_theme(drawn)
         return drawn
 
     return in_theme
@@ -105,8 +105,8 @@ def _register_fonts() -> None:
     fontManager.ttflist.extend(replace(font, weight=700) for font in fallbacks)
 
 
-def _fix_theme(drawn: Axes | Figure) -> None:
-    # A caller's axes made their title and labels before the theme was in force.
+def fix_theme(drawn: Axes | Figure) -> None:
+    """Set the fonts on each text itself, since a caller's axes made some before the theme was in force."""
     for text in drawn.findobj(Text):
         text.set(fontfamily=FONTS, parse_math=False, usetex=False, language=LANGUAGE)
     for axis in drawn.findobj(Axis):
@@ -117,6 +117,7 @@ def _fix_theme(drawn: Axes | Figure) -> None:
 
 
 def _ticks(axis: Axis, which: str, numticks: int | None = None) -> list[Tick]:
+    """The axis's ticks, with labels as plain text. Only a log axis's powers of ten are read as math."""
     ticks = getattr(type(axis), f"get_{which}_ticks")(axis, numticks)
     powers_of_ten = isinstance(getattr(axis, which).formatter, LogFormatter | LogitFormatter)
     for tick in ticks:

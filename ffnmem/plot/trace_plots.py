@@ -1,6 +1,6 @@
 """Figures of causal traces, attention knock-outs and grafts."""
 
-from collections.abc import Sequence
+from itertools import cycle
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,13 +8,38 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ffnmem.plot.inputs import of_first_prompt, rows_of, titled
-from ffnmem.plot.theme import BLUE, DIVERGING, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, themed
+from ffnmem.plot.inputs import groups_of, one_prompt, rows_of, titled
+from ffnmem.plot.panels import (
+    COLUMN,
+    PAGE,
+    Legend,
+    Style,
+    band,
+    coloured,
+    finish,
+    label_rows,
+    legend_of,
+    wrap,
+)
+from ffnmem.plot.theme import (
+    BLACK,
+    BLUE,
+    DIVERGING,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PURPLE,
+    RED,
+    SKY,
+    axes,
+    themed,
+)
 from ffnmem.statistics import ROLES, gain, mean_by_role, share_left, summarise
 from ffnmem.validation import check_choice
 
 _SITES = {"residual": "Residual stream", "ffn": "FFN", "attention": "Attention"}
-_UNITS = {"effect": "Probability regained", "log_effect": "Log-probability regained (nats)"}
+_UNITS = {"effect": "Probability regained", "log_effect": "Log p regained (nats)"}
 _ROLE_NAMES = (
     "Before the subject",
     "First subject token",
@@ -24,45 +49,59 @@ _ROLE_NAMES = (
     "Last token",
     "Within the answer",
 )
-_ROLE_COLOURS = (GREY, ORANGE, PURPLE, RED, GREEN, BLUE, SKY)
-_MOST_LABELS = 55
+_ROLE_STYLES: dict[str, Style] = {
+    role: {"label": name, "color": colour, "marker": "o"}
+    for role, name, colour in zip(
+        ROLES, _ROLE_NAMES, (GREY, ORANGE, PURPLE, RED, GREEN, BLUE, SKY), strict=True
+    )
+}
+_ANSWER: Style = {"color": BLUE, "marker": "o"}
+_FIRING: Style = {"color": RED, "marker": "s", "linestyle": "--"}
+_CENTRE = "Window's centre layer"
 
 
 @themed
 def trace_map(
-    table: pd.DataFrame, *, site: str | None = None, value: str = "effect", ax: Axes | None = None
+    table: pd.DataFrame,
+    *,
+    prompt: int | str = 0,
+    site: str | None = None,
+    value: str = "effect",
+    ax: Axes | None = None,
 ) -> Axes | Figure:
-    """The first prompt's layer × token effects, from `trace`. A star marks the subject's tokens.
+    """One prompt's effects by layer and token, from `trace`. A star marks the subject's tokens.
 
     Each site has a panel and its own colour scale. Given `ax`, only `site`, or else the first, is drawn.
     """
     check_choice("value", value, _UNITS)
     table = rows_of(table, "trace", "site", "position", value)
-    rows = of_first_prompt(table)
+    rows, name = one_prompt(table, prompt, ["site", "position", "layer"])
     tokens = rows.drop_duplicates("position").sort_values("position")
     labels = [repr(token)[1:-1] if token.isspace() else token.strip()[:24] for token in tokens["token"]]
     labels = [
         f"{label} *" if "subject" in role else label
         for label, role in zip(labels, tokens["role"], strict=True)
     ]
-    step = -(-len(labels) // _MOST_LABELS)
-    panels = _panels(rows, site, ax, height=min(1.5 + 0.24 * len(labels), 14), sharey=True)
-    for name, panel in panels.items():
-        grid = rows[rows["site"] == name].pivot_table(index="position", columns="layer", values=value)
+    sites = _sites(rows, site, ax)
+    panels = [ax] if ax else _grid(1, len(sites), min(2.1 + 0.17 * len(labels), 14), sharey=True)[0]
+    for shown, panel in zip(sites, panels, strict=True):
+        grid = rows[rows["site"] == shown].pivot_table(index="position", columns="layer", values=value)
         limit = np.abs(grid.to_numpy()).max() or 1
         edges = np.r_[grid.columns, grid.columns[-1] + 1] - 0.5, np.arange(len(grid) + 1) - 0.5
         mesh = panel.pcolormesh(*edges, grid, cmap=DIVERGING, vmin=-limit, vmax=limit)
-        panel.set_yticks(range(len(labels))[::step], labels[::step])
-        panel.set_ylim(len(labels) - 0.5, -0.5)
-        last = name == list(panels)[-1]
-        panel.figure.colorbar(mesh, ax=panel, label=_UNITS[value] if last else None)
-    next(iter(panels.values())).set_ylabel("Token (* subject)")
-    first = rows.iloc[0]
+        label_rows(panel, labels)
+        _finish_site(panel, shown, f": {name}" if ax else "", "Token (* subject)" * (shown == sites[0]))
+        ticks: Style = {
+            "location": "right" if ax else "bottom",
+            "format": "{x:.2g}",
+            "ticks": [-limit, 0, limit],
+        }
+        panel.figure.colorbar(mesh, ax=panel, shrink=0.8, label=_UNITS[value], **ticks)
+    clean, corrupted = rows[["prob_clean", "prob_corrupted"]].iloc[0]
     title = (
-        f"{titled('Restoring one state in', rows)}  "
-        f"(probability {first['prob_clean']:.2g} clean, {first['prob_corrupted']:.2g} corrupted)"
+        f"Restoring one state: {name}. The answer has p = {clean:.2g} clean and {corrupted:.2g} corrupted."
     )
-    return ax or _figure_of(panels, title)
+    return ax or _with_title(panels[0], title)
 
 
 @themed
@@ -70,105 +109,128 @@ def trace_roles(
     table: pd.DataFrame,
     *,
     site: str | None = None,
+    role: str | None = None,
     value: str | None = None,
+    hue: str | None = None,
     title: str = "Mean effect of restoring one state",
     ax: Axes | None = None,
 ) -> Axes | Figure:
     """Mean effects by role and layer with 95% intervals over facts, from `trace` or `mean_by_role`.
 
     Each site has a panel, and the FFN and attention share a scale. Given `ax`, only `site`, or else the
-    first, is drawn.
+    first, is drawn. Each group of `hue` has a row of panels, or a colour if only one `role` is drawn.
     """
     table = rows_of(table, "trace", "site", "role")
-    summary = table if "mean" in table else mean_by_role(table, value=value or "effect")
-    averaged = summary["value"].iloc[0] if "value" in summary else value or "effect"
+    averaged = table["value"].iloc[0] if "value" in table else value or "effect"
     check_choice("value", averaged, _UNITS)
     if value not in (None, averaged):
         raise ValueError(f"The table holds means of {averaged!r}. Give mean_by_role value={value!r}.")
-    panels = _panels(summary, site, ax, height=3.3, sharey=False)
-    if {"ffn", "attention"} <= panels.keys():
-        panels["attention"].sharey(panels["ffn"])
-    for name, panel in panels.items():
-        for role, label, colour in zip(ROLES, _ROLE_NAMES, _ROLE_COLOURS, strict=True):
-            rows = summary[(summary["site"] == name) & (summary["role"] == role)]
-            if rows["mean"].any():
-                _band(panel, rows, label, colour)
-    first = next(iter(panels.values()))
-    first.set_ylabel(_UNITS[averaged])
+    if role is not None:
+        check_choice("role", role, list(table["role"].unique()))
+        table = table[table["role"] == role]
+    sites = _sites(table, site, ax)
+    groups = groups_of(table[table["site"].isin(sites)], hue, ["site", "role", "position", "layer"])
+    means = {
+        name: rows if "mean" in rows else mean_by_role(rows, value=averaged) for name, rows in groups.items()
+    }
+    tiers = {"": means} if role else {name: {"": rows} for name, rows in means.items()}
+    if ax and len(tiers) > 1:
+        raise ValueError(
+            'One panel can compare groups for only one role. Give role=, such as "subject_last".'
+        )
+    drawn = [name for name in ROLES if name in set(table["role"])]
+    legend = legend_of(
+        means if role else {}, {_ROLE_STYLES[name]["label"]: _ROLE_STYLES[name] for name in drawn}
+    )
+    counts = sorted({rows["n"].max() for rows in means.values()})
+    covered = (
+        "one fact"
+        if counts == [1]
+        else f"{' to '.join(map(str, counts[:1] + counts[1:][-1:]))} facts, 95% intervals"
+    )
+
+    grid = [[ax]] if ax else _grid(len(tiers), len(sites), 0.8 + 2.3 * len(tiers), sharey=False)
+    for (tier, own), panels in zip(tiers.items(), grid, strict=True):
+        if {"ffn", "attention"} <= set(sites):
+            panels[sites.index("attention")].sharey(panels[sites.index("ffn")])
+        for shown, panel in zip(sites, panels, strict=True):
+            for rows, style in coloured(own):
+                for name, line in rows[rows["site"] == shown].groupby("role", sort=False):
+                    band(panel, line, "layer", **_ROLE_STYLES[str(name)] | style)
+            label = _UNITS[averaged] + f" ({tier})" * bool(tier) if shown == sites[0] else ""
+            _finish_site(panel, shown, f" ({covered})" if ax else "", label, legend if ax else None)
     if ax:
-        ax.legend()
         return ax
-    columns = 1 + len(panels)
-    first.figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
-    return _figure_of(panels, f"{title} ({summary['n'].max()} facts, 95% intervals)")
+    figure = _with_title(grid[0][0], f"{title} ({covered})")
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=1 + len(sites))
+    return figure
 
 
 @themed
 def knockout_curve(
     table: pd.DataFrame,
     *,
-    title: str = "Blocking attention, a window of layers at a time",
+    hue: str | None = None,
+    title: str = "Blocking attention",
     ax: Axes | None = None,
 ) -> Axes:
-    """What is left of the answer's probability and of the neurons' firing, from `knock_out`."""
+    """The share of the answer's probability, and of the neurons' activation, that `knock_out` leaves."""
     table = rows_of(table, "knock_out without layers=", "layer", "first_layer")
-    ax = axes(ax, size=(5.6, 3.6))
-    ax.axhline(1, color="black", linestyle=":", linewidth=1)
-    _band(ax, share_left(table, "layer"), "Mean probability of the answer", BLUE)
-    if "firing" in table:
-        _band(ax, summarise(table, "firing", ["layer"]), "Activation of the fact's neurons", RED)
+    groups = groups_of(table, hue, ["layer"])
+    ax = axes(ax, size=(COLUMN, 3.2))
+    ax.axhline(1, color=BLACK, linestyle=":", linewidth=1)
+    for rows, style in coloured(groups):
+        band(ax, share_left(rows, "layer"), "layer", **_ANSWER | style)
+        if "firing" in rows:
+            band(ax, summarise(rows, "firing", "layer"), "layer", **_FIRING | style)
     ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
     ax.locator_params(axis="x", integer=True)
-    ax.set(xlabel="Layer at the window's centre", ylabel="Share left (95% interval)", title=title)
-    ax.legend()
-    return ax
+    kinds = {"Answer's probability": _ANSWER} | (
+        {"Neurons' activation": _FIRING} if "firing" in table else {}
+    )
+    return finish(ax, titled(title, groups), _CENTRE, "Share left", legend_of(groups, kinds))
 
 
 @themed
-def graft_curve(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+def graft_curve(table: pd.DataFrame, *, hue: str | None = None, ax: Axes | None = None) -> Axes:
     """The answers' gain from each layer's weights, from one or more tables of `graft(..., by_layer=True)`."""
     table = rows_of(table, "graft with by_layer=True", "layer", "parts")
-    ax = axes(ax, size=(5.6, 3.6))
-    ax.axhline(0, color="black", linestyle=":", linewidth=1)
-    for parts, rows in gain(table, ["parts", "layer"]).groupby("parts", sort=False):
-        _band(ax, rows, str(parts), None)
+    groups = groups_of(table, hue, ["parts", "layer"])
+    styles = zip(cycle(PALETTE), cycle("os^Dv"), cycle(("-", "--", ":")))
+    kinds = {
+        parts: dict(zip(("color", "marker", "linestyle"), next(styles), strict=True))
+        for parts in table["parts"].unique()
+    }
+    ax = axes(ax, size=(COLUMN, 3.2))
+    ax.axhline(0, color=BLACK, linestyle=":", linewidth=1)
+    for rows, style in coloured(groups):
+        for parts, own in gain(rows, ["parts", "layer"]).groupby("parts", sort=False):
+            band(ax, own, "layer", **kinds[parts] | style)
     ax.locator_params(axis="x", integer=True)
-    title = "Grafting one layer's weights at a time"
-    ax.set(xlabel="Layer", ylabel="Log-probability gained (nats, 95% interval)", title=title)
-    ax.legend()
-    return ax
+    title = titled("Grafting one layer's weights", groups)
+    return finish(ax, title, "Layer", "Log-probability gained (nats)", legend_of(groups, kinds))
 
 
-def _panels(
-    table: pd.DataFrame, site: str | None, ax: Axes | None, *, height: float, sharey: bool
-) -> dict[str, Axes]:
-    sites: Sequence[str] = list(table["site"].unique())
+def _sites(table: pd.DataFrame, site: str | None, ax: Axes | None) -> list[str]:
+    sites = list(table["site"].unique())
     if site is not None:
         check_choice("site", site, sites)
-        sites = [site]
-    size = (1.4 + 3.1 * len(sites), height)
-    row = [ax] if ax else plt.subplots(1, len(sites), figsize=size, sharey=sharey, squeeze=False)[1][0]
-    panels = dict(zip(sites, row, strict=False))
-    for name, panel in panels.items():
-        panel.set(
-            title=_SITES.get(name, name),
-            xlabel="Layer" if name == "residual" else "Layer at the window's centre",
-        )
-        panel.locator_params(axis="x", integer=True)
-    return panels
+        return [site]
+    return sites[:1] if ax else sites
 
 
-def _figure_of(panels: dict[str, Axes], title: str) -> Figure:
-    figure = next(iter(panels.values())).get_figure(root=True)
+def _grid(rows: int, columns: int, height: float, *, sharey: bool) -> list[list[Axes]]:
+    size = (COLUMN if columns == 1 else PAGE, height)
+    return plt.subplots(rows, columns, figsize=size, sharey=sharey, squeeze=False)[1].tolist()
+
+
+def _finish_site(panel: Axes, site: str, note: str, ylabel: str, legend: Legend | None = None) -> None:
+    panel.locator_params(axis="x", integer=True, nbins=6)
+    finish(panel, _SITES.get(site, site) + note, "Layer" if site == "residual" else _CENTRE, ylabel, legend)
+
+
+def _with_title(panel: Axes, title: str) -> Figure:
+    figure = panel.get_figure(root=True)
     assert figure is not None
-    figure.suptitle(title)
+    wrap(figure.suptitle(title), figure.get_figwidth() - 0.2)
     return figure
-
-
-def _band(ax: Axes, summary: pd.DataFrame, label: str, colour: str | None) -> None:
-    (line,) = ax.plot(
-        summary["layer"], summary["mean"], color=colour, label=label, marker="o", markersize=2.5
-    )
-    ax.fill_between(
-        summary["layer"], summary["low"], summary["high"], color=line.get_color(), alpha=0.18, linewidth=0
-    )

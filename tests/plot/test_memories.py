@@ -13,10 +13,12 @@ def closed():
 
 
 @pytest.mark.parametrize("value", ["rank", "prob"])
-def test_the_lens_marks_each_sub_layer_of_the_first_prompt(tiny, value):
+def test_the_lens_marks_each_sub_layer_with_the_mean_of_the_wordings(tiny, value):
     table = ffnmem.logit_lens(tiny("gpt2"), Fact("法国的首都是", "巴黎", paraphrases=["法国首都："]))
     lines = {line.get_label(): line for line in plot.logit_lens(table, value=value).lines}
-    np.testing.assert_allclose(lines["After the FFN"].get_ydata(), table[value][1:6:2])
+    first, second = table[value][1::2].to_numpy().reshape(2, -1)
+    mean = np.sqrt(first * second) if value == "rank" else (first + second) / 2
+    np.testing.assert_allclose(lines["After the FFN"].get_ydata(), mean, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("architecture", "panels"), [("bert", 5), ("llama", 6)])

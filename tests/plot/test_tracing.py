@@ -33,6 +33,7 @@ def test_the_map_shows_the_first_prompts_effects_under_its_tokens(trace):
         "的",
     ]
     rows = trace[(trace["fact"] == FACTS[0].id) & (trace["site"] == "ffn")]
+    assert "one of 2 prompts" in " ".join(figure.get_suptitle().split())
     drawn = figure.axes[1].collections[0].get_array()
     np.testing.assert_array_equal(drawn, rows["effect"].to_numpy().reshape(3, -1).T)
 

@@ -14,7 +14,7 @@ _LANGUAGES = {"en": "en", "zh": "zh", "zh-hans": "zh", "zh-cn": "zh"}
 
 
 def bundled_languages(language: str | None) -> list[str]:
-    """The bundled languages that a code asks for: both for None."""
+    """The bundled languages that match a language code. None matches both."""
     if language is None:
         return ["en", "zh"]
     code = str(language).lower().replace("_", "-")

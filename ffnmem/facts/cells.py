@@ -1,4 +1,4 @@
-"""One row of a table: its columns under their standard names, and its values as the text they were."""
+"""One row of a table, with standard column names and with each value kept as the text that was typed."""
 
 import ast
 import json
@@ -17,7 +17,8 @@ import pandas as pd
 from ffnmem.facts.columns import STAND_INS, Header, column_name
 
 MAX_BYTES = 500_000_000
-# Python widens these types of NumPy, pandas, Arrow and `datasets`, which turns 3.14 into 3.140000104904175.
+# Names for short floats in NumPy, pandas, Arrow and `datasets`. As a Python float, their 3.14 would print
+# as 3.140000104904175.
 _NARROW = {"float32": np.float32, "float": np.float32, "float16": np.float16, "halffloat": np.float16}
 _UNSEEN = str.maketrans("\xa0", " ", "\xad\u200b\u200e\u200f\u2060\ufeff")
 
@@ -40,11 +41,11 @@ class Row:
         return cls(place, [(str(heading), value) for heading, value in record.items()])
 
     def typed(self, types: Mapping[str, Any]) -> "Row":
-        """The row with its values as their columns' types mean them."""
+        """The row with each value decoded by its column's type, such as a class number into its label."""
         return Row(self.place, [(name, _typed(value, types.get(name))) for name, value in self.cells])
 
     def under(self, header: Header) -> "Row":
-        """The row with the columns that the user chose."""
+        """The row with its headings renamed as the user's `columns=` asks."""
         return Row(self.place, [(new, value) for old, value in self.cells for new in header.read_as(old)])
 
     @property
@@ -64,7 +65,7 @@ class Row:
         return next(iter(values), None)
 
     def items(self, column: str) -> list[Any]:
-        """The entries of a column that holds lists, and of its numbered copies."""
+        """The entries of a column that holds lists, and of its numbered forms such as `paraphrase 2`."""
         return [
             item for value in self.values(column) for item in entries_of(value, column) if not is_blank(item)
         ]
@@ -77,7 +78,7 @@ class Row:
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Put the file and row in front of whatever is found wrong with their content."""
+    """Start the message of any error in the block with the file and row that caused it."""
     try:
         yield
     except KeyError as error:
@@ -90,7 +91,7 @@ def located(place: str) -> Iterator[None]:
 
 @contextmanager
 def readable(name: object, kind: str) -> Iterator[None]:
-    """Make one line of a library's failure to read a source. Its errors share no base class."""
+    """Turn any error of a reading library into a one-line ValueError. The libraries share no error class."""
     try:
         yield
     except Exception as error:
@@ -121,7 +122,7 @@ def is_blank(value: object) -> bool:
 def as_text(value: object, column: str) -> str:
     """Text as it looks, or a number as it is typed: 1984, never 1984.0.
 
-    Pasted text brings separate accents, odd spaces and soft hyphens, which are unseen but change tokens.
+    Pasted text brings separate accents, odd spaces and soft hyphens, which are invisible but change tokens.
     """
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value).translate(_UNSEEN).replace("\r\n", "\n").strip()
@@ -140,7 +141,7 @@ def entries_of(value: object, column: str) -> list[Any]:
         if mark := re.search("[|,;，；、]" if column.endswith("aliases") else "[|]", text):
             raise ValueError(f'"{mark[0]}" may or may not separate the {column}. Write them as ["a", "b"].')
         return text.split("\n")
-    # Python would join the texts of a printed NumPy array, which has no commas, into one.
+    # A printed NumPy array, ['a' 'b'], has no commas, so Python would read it as the one text 'ab'.
     if re.search(r"""['"]\s+['"]""", text):
         raise ValueError(f'the list of {column} lacks commas. Write it as ["a", "b"].')
     try:

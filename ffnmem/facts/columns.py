@@ -29,7 +29,7 @@ _STANDARD = {
     for name in [standard, *others.split()]
 }
 _LISTS = ("paraphrases", "aliases", "new_aliases", "neighbors")
-# These are common headings in their own right, so they count only where the column proper is absent.
+# These headings often mean something else, so they count only if the table lacks the standard column.
 STAND_INS = {"question", "content", "sentence", "paragraph", "context"}
 
 
@@ -44,7 +44,11 @@ def column_name(heading: str) -> str:
 
 @dataclass(frozen=True)
 class Header:
-    """What makes a row a header: it names one `accepted` set of columns, and those that the user `chose`."""
+    """How to recognise a table's header row.
+
+    It must name every column of one of the `accepted` sets, and every heading in `chose`, which is the
+    user's `columns=` mapping from standard names to their own headings.
+    """
 
     accepted: Sequence[set[str]]
     chose: Mapping[str, str] | None = None
@@ -56,7 +60,7 @@ class Header:
             check_choice("key of columns", column, _OTHER_NAMES)
 
     def read_as(self, heading: str) -> list[str]:
-        """The columns that the user chose this heading for, or else the heading, unless it was displaced."""
+        """The columns that a heading stands for: none, if the user chose another heading in its place."""
         if not self.chose:
             return [heading]
         own = heading.strip().casefold()
@@ -68,7 +72,7 @@ class Header:
         return columns >= set(self.chose or ()) and any(columns >= needed for needed in self.accepted)
 
     def missing(self, found: Iterable[object]) -> str:
-        """What to say where no row fits."""
+        """The error message for a table in which no row is a header."""
         needed = sorted(self.accepted[0], reverse=True)
         wanted = dict(zip(needed, needed, strict=True)) | dict(self.chose or {})
         return (

@@ -1,4 +1,4 @@
-"""The one reader of ordinary text."""
+"""Reading a corpus of ordinary text. Every `corpus=` argument goes through here."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,16 +15,16 @@ from ffnmem.facts.text_files import TextFile, suffix
 
 Corpus = str | PathLike[str] | Iterable[str] | Iterable[Mapping[str, Any]]
 
-# A tokenizer needs some hundred bytes for each character of the text that it is given.
+# Longer texts are cut into pieces, since tokenising takes about a hundred bytes of memory a character.
 LONGEST = 100_000
-# All that is left, or up to the last space or Chinese stop within reach, or else as much as fits.
+# A piece is the rest of the text if that fits. Otherwise it ends at a space or Chinese stop, if it can.
 _PIECE = re.compile(
     rf".{{1,{LONGEST}}}\Z|.{{{LONGEST // 2},{LONGEST}}}(?<=[\s。！？])|.{{{LONGEST}}}", re.DOTALL
 )
 
 
 def bundled_corpus(language: str | None = None) -> list[str]:
-    """The package's model-written paragraphs. For None the languages alternate, so any part holds both."""
+    """The package's model-written paragraphs. For None, English and Chinese ones alternate."""
     pages = [
         (DATA / f"corpus_{code}.txt").read_text("utf-8").splitlines() for code in bundled_languages(language)
     ]
@@ -48,7 +48,7 @@ def read_corpus(
     path = Path(corpus).expanduser()
     try:
         found = path.is_file()
-    except OSError:  # A long text is too long for a file's name.
+    except OSError:  # A text that was passed by mistake can exceed the limit on a file name's length.
         found = False
     if not found:
         raise ValueError(f"The corpus {str(corpus)!r:.200} names no file. To pass texts, put them in a list.")
@@ -58,7 +58,7 @@ def read_corpus(
 
 
 def _lines(file: TextFile) -> Iterator[str]:
-    """A file's lines, of which no more than two pieces are held at a time."""
+    """A file's lines. A very long line is cut into pieces as it is read, to bound the memory."""
     rest = ""
     for part in file.lines(LONGEST):
         pieces = _PIECE.findall(rest + part)

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""`Entry`, the record that every reader of facts yields."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ffnmem.facts.cells import Row
 from ffnmem.facts.fact import Fact
 
-# How much was left out, by the reason that the message gives.
+# Counts of the rows that were left out, keyed by the reason as the log words it.
 Dropped = Counter[str]
 DUPLICATES = "exact duplicates"
 MAX_ROWS = 1_000_000
@@ -34,7 +34,7 @@ class Entry:
 
 
 def all_rows(rows: Iterable[Row], name: object, dropped: Dropped) -> list[Row]:
-    """The rows that aren't empty, once it is known that they are within the limit."""
+    """The rows that aren't empty. Raises if there are more rows than the limit allows."""
     kept: list[Row] = []
     for row in rows:
         if row.empty:

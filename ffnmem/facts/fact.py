@@ -20,14 +20,14 @@ from ffnmem.validation import as_list
 
 
 class _DerivedId(str):
-    """An id that nobody chose, so that `dataclasses.replace` derives it anew."""
+    """Marks an id as computed from the content, so that a changed copy of the fact gets a new one."""
 
 
 @dataclass(frozen=True)
 class Origin:
     """The fact from which another was made by swapping its subject or answer, or by adding a lead-in.
 
-    The model's reply to this fact's question is the frame in which the other is scored.
+    The derived fact is scored inside the model's reply to the original question, so no new one is generated.
     """
 
     subject: str | None
@@ -96,11 +96,11 @@ class Fact:
 
     @property
     def first_asked(self) -> Origin:
-        """The subject and the answers by which the reply to a question is found and read."""
+        """The subject and answers of the original question, which identify the model's reply to it."""
         return self.origin or Origin(self.subject, (self.answer, *self.aliases), self.against)
 
     def with_subject(self, subject: str) -> "Fact":
-        """The same wordings and answer, asked of another subject. A reply keeps its frame."""
+        """The same wordings and answer, asked of another subject. A reply keeps its wording."""
         if self.subject is None:
             raise ValueError(f"The fact {self.id!r} has no subject to swap. Give it subject=.")
         usable = [prompt for prompt in self._marked() if "[X]" in prompt]
@@ -114,7 +114,7 @@ class Fact:
         return self._varied(answer=answer, aliases=(), against=None)
 
     def with_lead_in(self, text: str) -> "Fact":
-        """The same fact with `text` before each wording, inside the user's turn. A reply keeps its frame."""
+        """The same fact with `text` before each wording, inside the user's turn. A reply is kept."""
         prompt, *others = (text + wording for wording in self._marked())
         origin = replace(self.first_asked, lead_in=text + self.first_asked.lead_in)
         return replace(self, prompt=prompt, paraphrases=others, origin=origin if self.asks else None)
@@ -141,7 +141,7 @@ Facts = Fact | Iterable[Fact]
 
 
 def as_facts(facts: Facts) -> list[Fact]:
-    """One fact or any iterable of them as a list, in which an id names one fact."""
+    """One fact or any iterable of them as a list. Two different facts may not share an id."""
     if hasattr(facts, "columns"):
         raise ValueError("Expected facts, not a table. Read it with load_facts(table) first.")
     listed = as_list(facts)
@@ -159,7 +159,7 @@ def as_facts(facts: Facts) -> list[Fact]:
 
 
 def skipped_prompts(facts: Iterable[Fact]) -> str:
-    """What to say of the facts' wordings that a causal model can't use."""
+    """The message about wordings that a causal model skips, because the answer precedes the subject."""
     skipped = [
         fill(prompt, fact.answer, fact.subject).answer_first
         for fact in facts

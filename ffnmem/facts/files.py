@@ -14,7 +14,7 @@ from ffnmem.facts.workbooks import sheets
 
 _WORKBOOKS, _JSON = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv", *_WORKBOOKS, *_JSON, ".parquet")
-# These hold prose more often than a table, so they are read as one only when they are named as the source.
+# Files with these suffixes are usually prose, so they are read as tables only if named as the source.
 PROSE = (".txt", ".md")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
@@ -55,7 +55,7 @@ def _decode(text: str, path: Path, line: int) -> Any:
 
 
 def _json(file: TextFile, header: Header) -> Iterator[Row]:
-    """One document or JSON Lines, told apart by their first line: each is saved under the other's suffix."""
+    """Read JSON or JSON Lines. The first line decides which, since the suffixes are often mixed up."""
     first = [line.strip() for line in islice(filter(str.strip, file.lines()), 2)]
     if len(first) == 2 and first[0][0] + first[0][-1] in ("{}", '""'):
         lines = ((number, line.rstrip()) for number, line in enumerate(file.lines(), 1) if line.strip())

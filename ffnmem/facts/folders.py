@@ -162,7 +162,7 @@ def _template(text: object) -> str:
 def _crossed(
     folder: Folder, files: list[Path], templates: dict[str, list[str]], language: str, name: str
 ) -> Iterator[Entry]:
-    """Each tuple with its relation's templates. `name` makes the id from the tuple's fields."""
+    """A fact for each subject and object, worded by its relation's templates. `name` is the id's format."""
     for path in files:
         relation, rows = path.stem, folder.rows(path)
         if not templates.get(relation):
@@ -181,7 +181,7 @@ def _crossed(
                     language=language,
                     id=name.format_map(record),
                 )
-            # Two Wikidata entities may share a label, and they are still two.
+            # Two Wikidata entities may share a label, so rows with entity ids are not duplicates.
             yield Entry(row.place, fact, numbered=not record.keys() & {"sub_uri", "sub_id"})
 
 

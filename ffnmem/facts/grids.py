@@ -15,7 +15,7 @@ from ffnmem.facts.text_files import TextFile, suffix
 HEADER_ROWS = 50
 _RULE = re.compile(r"[\s|+:]*([-=][\s|+:]*){2,}")
 
-# Its name for messages (", sheet Notes"), and its rows with their numbers.
+# A grid of cells: its name for messages, such as ", sheet Notes", and its numbered rows.
 Grid = tuple[str, Iterable[tuple[int, list[Any]]]]
 
 
@@ -26,7 +26,7 @@ def grid_rows(path: Path, grids: Iterable[Grid], header: Header) -> Iterator[Row
     for name, rows in grids:
         headings: list[Any] = []
         for count, (number, cells) in enumerate(rows):
-            # A header comes again in joined files, and in part where some of its cells are merged downward.
+            # Skip repeats of the header, which come from joined files and from merged header cells.
             if header.fits(cells) and (not headings or cells == headings or len(header.accepted[0]) > 1):
                 headings = [new or old or "" for new, old in zip_longest(cells, headings)]
                 width = max(at for at, heading in enumerate(headings, 1) if not is_blank(heading))

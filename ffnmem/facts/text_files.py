@@ -15,7 +15,7 @@ import chardet
 
 _PACKED: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SAMPLE_BYTES = 100_000
-# chardet scores damaged UTF-8 below this, and a file with one accented letter above it.
+# The confidence that chardet must reach. Damaged UTF-8 scores lower, and one accented letter higher.
 _LEAST_CONFIDENCE = 0.02
 # A word of nothing but accented letters and signs, as when 巴黎 in GBK is read as °ÍÀè.
 _SIGN = "[\xa1-\u02ff\u2010-\u22ff◊πΩ]"
@@ -29,7 +29,7 @@ def suffix(path: Path) -> str:
 
 
 class TextFile:
-    """A file in the given encoding, or else in the one that chardet finds where its plain ASCII ends."""
+    """A text file. If no encoding is given, chardet detects it from the first bytes that aren't ASCII."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self.encoding = path, encoding

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-# Also as people type them: full-width, or in lower case where that isn't an index such as a[x].
+# The marks may be typed in full-width brackets, or in lower case unless that is an index such as a[x].
 _OPEN, _CLOSE, _NO_INDEX = r"[\[［【]", r"[\]］】]", r"(?<![A-Za-z0-9\])])"
 _NAMED_MARK = re.compile(f"{_OPEN}X{_CLOSE}|{_NO_INDEX}{_OPEN}x{_CLOSE}|[{{｛]subject[}}｝]")
 SUBJECT_MARK = re.compile(f"{_NAMED_MARK.pattern}|[{{｛][}}｝]")
@@ -48,13 +48,13 @@ class Sentence:
 
     @property
     def answer_first(self) -> bool:
-        """Whether the answer comes before its cue, so that a causal model can't use the wording."""
+        """Whether the answer opens the text or precedes the subject, so that a causal model can't use it."""
         before_subject = bool(self.subjects) and self.subjects[0][0] >= self.answer[1]
         return before_subject or not self.text[: self.answer[0]].strip()
 
     @property
     def ended(self) -> str:
-        """The text, with a full stop if the answer is last: a masked model would predict one instead."""
+        """The text, with a full stop if the answer is last: without it, a masked model predicts a stop."""
         if self.text[self.answer[1] :].strip():
             return self.text
         return self.text.rstrip() + ("。" if is_chinese(self.text[: self.answer[0]] or self.text) else ".")

@@ -57,7 +57,7 @@ def _rows(sheet: CalamineSheet, styled: Any, merged: Any) -> list[list[Any]]:
 
 
 def _shown(value: Any, cell: Any) -> Any:
-    """Where what is shown is unknown, the result is an error, raised only if its column is used."""
+    """A cell as Excel shows it. If that is unknown, returns an error to raise should its column be used."""
     # Programs that write formulas without computing them store nothing, or 0.
     if cell and cell.data_type == "f" and value in (None, 0):
         return ValueError("a formula whose stored value is missing or 0")

@@ -43,7 +43,7 @@ def contrast(
     `auc` is the chance that a sentence of the first group fires the neuron more than one of the second.
 
     Among so many neurons some separate any two groups. `p_value` allows for that: it is the share of
-    `permutations` shuffles of the sentences in which any neuron at all scores as high in size.
+    `permutations` shuffles of the sentences in which any neuron has as large an absolute score.
     """
     if top_k is not None:
         check_count("top_k", top_k)
@@ -102,6 +102,7 @@ def _scores(
     in_first: Float[Tensor, "shuffle sentence"],
     counted: Tensor | int,
 ) -> Float[Tensor, "shuffle layer neuron"]:
+    """The `score` of `contrast` under each grouping. s₀ is a mean over the `counted` neurons of a layer."""
     count, size = len(centred), float(in_first[0].sum())
     weight = count / (size * (count - size))
     difference = torch.tensordot(in_first * weight, centred, dims=1)

@@ -1,4 +1,4 @@
-"""One stretch of a corpus: enough text to batch well, read in one go and then forgotten."""
+"""Scanning a corpus for triggers, a stretch of about `TOKENS` tokens at a time, to bound the memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, excerpts
 
 TOKENS = 32_768
-# Tokens that an input repeats from the one before it, where a text is too long for the model.
+# A text that is too long for the model is read in windows, which overlap by this many tokens.
 OVERLAP = 64
 # Tokens of context shown before a trigger, and after it in a masked model, which sees both sides.
 _BEFORE, _AFTER = 16, 6
@@ -27,7 +27,10 @@ _BEFORE, _AFTER = 16, 6
 
 @dataclass(frozen=True)
 class Search:
-    """What to look for. A neuron whose sign is −1 is searched for its lowest activations."""
+    """The neurons to scan, with the options of `find_triggers`.
+
+    A neuron whose sign is −1 is searched for its lowest activations.
+    """
 
     pairs: Int[ndarray, "neuron 2"]
     signs: Float[ndarray, " neuron"]
@@ -38,7 +41,7 @@ class Search:
 
 @dataclass(frozen=True)
 class Piece:
-    """An input from text number `text`, whose own tokens start at that text's token number `first`."""
+    """One window of text number `text`. Past the overlap, it starts at that text's token number `first`."""
 
     excerpt: Passage
     text: int
@@ -46,7 +49,7 @@ class Piece:
 
 
 def stretches(model: Model, texts: Iterable[str]) -> Iterator[tuple[list[Piece], int]]:
-    """Consecutive inputs, and how many texts end among them. `text` restarts at 0 in each stretch."""
+    """Each stretch's windows, and how many texts end in it. Texts are numbered from 0 in each stretch."""
     pieces: list[Piece] = []
     ended = size = 0
     for text in texts:
@@ -62,7 +65,7 @@ def stretches(model: Model, texts: Iterable[str]) -> Iterator[tuple[list[Piece],
 
 
 class Stretch:
-    """Reads pieces of text. A token's place is its number among all the pieces' own tokens."""
+    """Scans one stretch. A token's `place` is its index in the stretch, with overlaps counted once."""
 
     def __init__(self, model: Model, search: Search, pieces: Sequence[Piece]) -> None:
         self.model, self.search, self.pieces = model, search, pieces
@@ -120,7 +123,7 @@ class Stretch:
         self._totals[1, members] += own.gt_(self.search.threshold).sum(0).cpu().numpy()
 
     def _layout(self, rows: Sequence[Passage], width: int) -> tuple[Tensor, Tensor, int]:
-        """A pass's ordinary tokens and their places, both filled up to whole blocks, and their count."""
+        """A batch's ordinary tokens as indices and as places, padded to whole blocks, and their count."""
         parts = []
         for row, excerpt in enumerate(rows):
             own = np.array(ordinary_positions(self.model, excerpt))
@@ -131,7 +134,7 @@ class Stretch:
         return tokens, places, both.shape[1]
 
     def _views(self, excerpt: Passage) -> UInt64[ndarray, " token"]:
-        """A hash for each of an input's own tokens, of its position and of the tokens that it can see."""
+        """A hash of each token's position and visible context. Equal hashes mean equal activations."""
         own = pd.util.hash_array(np.array(excerpt.ids, dtype=np.int64) + (np.arange(len(excerpt)) << 32))
         return (own + own.sum() if self.model.masked else own.cumsum())[excerpt.body]
 

@@ -1,4 +1,4 @@
-"""What a scan remembers of the text that it has read, and how two such memories merge."""
+"""The running result of a scan for triggers, and how the results of two stretches of text merge."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class Tally:
     best: The same number of rows for each neuron in turn, best first: `activation`, and `place`, which is
         a row of `places` or −1 for an empty rank.
     places: The tokens that `best` names, in order. `text` counts from the first of these texts, and
-        `view` is a hash of all that the model sees from the token.
+        `view` is a hash of the token's position and of the context that it can attend to.
     """
 
     totals: pd.DataFrame
@@ -49,9 +49,10 @@ def join(earlier: Tally, later: Tally) -> Tally:
 
 
 def earliest_twins(place: np.ndarray, views: np.ndarray) -> np.ndarray:
-    """Where a row of places names n with the same view, name the first n of that view instead, in order.
+    """Break ties between tokens with identical contexts in favour of the earliest.
 
-    Such twins tie, as "The capital" does wherever it opens a text, but their rounding varies with the batch.
+    "The capital" has the same activations wherever it opens a text, but rounding varies with the batch. So
+    if a neuron's triggers hold n tokens of one view, they are replaced by the corpus's first n of that view.
     """
     order = np.argsort(views, kind="stable")
     first, last = (np.searchsorted(views[order], views, side) for side in ("left", "right"))
@@ -63,7 +64,7 @@ def earliest_twins(place: np.ndarray, views: np.ndarray) -> np.ndarray:
 
 
 def used_places(place: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `count` places are named, and the names once the others have been dropped."""
+    """The indices among `count` that occur in `place`, and `place` renumbered to index only those."""
     used = np.flatnonzero(np.bincount(place[place >= 0], minlength=count))
     numbers = np.full(count + 1, -1, dtype=np.int32)
     numbers[used] = np.arange(len(used))

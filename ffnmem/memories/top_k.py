@@ -1,4 +1,4 @@
-"""Each neuron's highest activations in a stream, at a small part of the cost of sorting them."""
+"""A streaming top-k for each neuron, which avoids sorting all the activations."""
 
 import numpy as np
 import torch
@@ -7,16 +7,16 @@ from numpy import ndarray
 from torch import Tensor
 
 BLOCK = 16
-"""Tokens that are ruled out together, by their highest activation."""
+"""Tokens are screened in blocks of this size: a block is skipped if its highest activation is too low."""
 
 _LAST_PLACE = 2**31 - 1
 
 
 class Leaders:
-    """The `top_k` activations above `floor` of each neuron. Of equal ones, that with the lower place wins.
+    """The `top_k` activations above `floor` of each neuron. Ties go to the earlier token.
 
-    After the first few tokens almost none beats a neuron's weakest leader. The few that do are gathered on
-    the device, and sorted in only once there are many.
+    After the first few tokens, almost no activation enters a neuron's top k. The few candidates are picked
+    out on the device, and merged into the sorted top k only once many have gathered.
     """
 
     def __init__(self, floor: Float[Tensor, " neuron"], top_k: int) -> None:
@@ -27,7 +27,7 @@ class Leaders:
         self._unsorted = 0
 
     def add(self, values: Float[Tensor, "token neuron"], places: Int[Tensor, " token"]) -> None:
-        """Take whole blocks of tokens. Those that only fill the last block must hold −∞."""
+        """Add activations, in whole blocks of tokens. The last block's padding must hold −∞."""
         blocks, block_places = values.view(-1, BLOCK, values.shape[1]), places.view(-1, BLOCK)
         peaks = blocks.amax(1)
         hopeful = self._beats(peaks, block_places.amin(1, keepdim=True), slice(None))
@@ -70,6 +70,6 @@ class Leaders:
 
 
 def _sort_key(value: Float[ndarray, " entry"], place: Int[ndarray, " entry"]) -> Int[ndarray, " entry"]:
-    """One integer that falls with the value and then rises with the place."""
+    """An integer that sorts entries by descending value, and equal values by ascending place."""
     size = np.abs(value).view(np.int32).astype(np.int64)
     return np.where(value < 0, size, -size) * (_LAST_PLACE + 1) + place

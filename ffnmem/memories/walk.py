@@ -1,4 +1,4 @@
-"""One word's way through one FFN, in the model's own numbers."""
+"""The intermediate values of one FFN for one word, from its input to the residual stream."""
 
 import numpy as np
 import pandas as pd

@@ -51,7 +51,7 @@ def _noisy(model: Model, samples: int, noise: float, seed: int, prompt: Prompt) 
 
 
 def _swapped(model: Model, prompt: Prompt, swap: Swap) -> list[Prompt]:
-    """A subject that the model can't tell from the fact's own is passed over."""
+    """The prompt with each other subject, except those that tokenise like the fact's own."""
     if isinstance(swap, Mapping):
         if prompt.fact.id not in swap:
             raise ValueError(f"swap has no subject for the fact {prompt.fact.id!r}.")

@@ -11,9 +11,10 @@ from ffnmem.model.prompts import Prompt
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    """The row for `layer`, which restores a site over `layers` at the clean prompt's `restored` positions.
+    """One row of a trace, which is listed under `layer` and `positions`.
 
-    Those are the row's own `positions`, but for the positions that predict the answer, which go together.
+    It restores `site` over `layers`, at the clean prompt's `restored` positions. Those equal `positions`,
+    except that the positions which predict the answer are all restored together.
     """
 
     site: Site
@@ -40,7 +41,7 @@ def roles(prompt: Prompt, *, masked: bool) -> list[str]:
 def cells(
     model: Model, prompt: Prompt, at: At, sites: Sequence[Site], windows: Sequence[range], *, by_role: bool
 ) -> list[Cell]:
-    """By site, layer and position. The residual stream has no window: it already sums the layers below."""
+    """The trace's rows in order. The residual stream needs no window, as it sums the layers below."""
     role_of, traced = roles(prompt, masked=model.masked), prompt.positions(at)
     groups: dict[int | str, tuple[int, ...]] = {}
     for position in traced:
@@ -59,7 +60,7 @@ def cells(
 
 
 def label(model: Model, prompt: Prompt, positions: Sequence[int]) -> str:
-    """The positions' text. A character that is cut into bytes labels each of them, and is written once."""
+    """The positions' text. A character that spans several byte tokens is written once."""
     decode = model.vocabulary.tokenizer.backend_tokenizer.decode
     continues = (p - 1 in positions and decode(prompt.ids[:p]).endswith("\ufffd") for p in positions)
     return "".join(prompt.tokens[p][cut:] for p, cut in zip(positions, continues, strict=True))

@@ -81,7 +81,7 @@ def trace_neurons(
 def _screen(
     model: Model, places: dict[Prompt, list[int]], corrupt: Corrupt, top_k: int | None, contested: bool
 ) -> Pairs:
-    """The neurons with the largest first-order effect on the probability, or on a `contested` margin."""
+    """The neurons with the largest first-order effect on the probability, or on the margin over a rival."""
     estimates, logprobs, signs = [], [], []
     for _, pairs in paired(model, list(places), corrupt, ["neurons"], ["neurons"], gradient=True):
         for pair in pairs:
@@ -89,7 +89,7 @@ def _screen(
             estimates.append(pair.first_order("neurons")[:, own].sum(1))
             logprobs.append(pair.corrupted.logprob)
             signs.append(-1.0 if pair.clean.prompt is list(places)[-1] else 1 / max(len(places) - 1, 1))
-    # Weights in proportion to each run's probability, which itself may underflow.
+    # The change of p is p times that of log p. A softmax weighs the runs by p without underflow.
     weights = estimates[0].new_tensor(signs) if contested else estimates[0].new_tensor(logprobs).softmax(0)
     mean = torch.einsum("s,sln->ln", weights, torch.stack(estimates))
     real = torch.from_numpy(existing(model, "neuron"))
@@ -101,7 +101,7 @@ def _screen(
 def _measure(
     model: Model, prompt: Prompt, positions: Sequence[int], corrupt: Corrupt, units: Pairs
 ) -> tuple[ndarray, dict[str, ndarray]]:
-    """The log-probabilities that `effects` takes, and the columns of activations."""
+    """Restore each neuron in turn. Gives the log-probabilities for `effects`, and the activations."""
     layer, neuron = torch.from_numpy(units).T
     rows, activations = [], []
     for batch, pairs in paired(model, [prompt], corrupt, ["neurons"], ["neurons"]):

@@ -63,7 +63,7 @@ def paired(
     *,
     gradient: bool = False,
 ) -> Iterator[tuple[Batch[Prompt], list[Pair]]]:
-    """Batches of corrupted prompts, each paired with its clean run. Only a batch's states are held."""
+    """Batches of corrupted prompts, each paired with its clean run. One batch at a time is in memory."""
     for clean_batch in batches(model, prompts):
         cleans = _record(clean_batch, clean_sites, gradient=False)
         origins: dict[Prompt, Recording] = {}
@@ -100,7 +100,7 @@ def effects(
 
 
 def separate_sides(prompt: Prompt) -> list[Prompt]:
-    """Each answer is traced as a prompt of its own, since each has its own clean states to restore."""
+    """A prompt each for the answer, its aliases and its rival, since each has its own clean states."""
     plain = replace(prompt.fact.with_answer(prompt.fact.answer), id=str(prompt.fact.id))
     return [replace(prompt, fact=plain), *prompt.others] if prompt.others else [prompt]
 

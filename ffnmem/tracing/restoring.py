@@ -17,7 +17,7 @@ from ffnmem.model.prompts import Prompt
 from ffnmem.tracing.grid import Cell
 from ffnmem.tracing.pairs import Pair
 
-# Enough to fill the engine's passes, and few enough to describe in little memory.
+# Variants go to the engine this many at a time, which fills its batches and bounds the memory.
 _VARIANTS_PER_CALL = 4096
 
 
@@ -28,7 +28,7 @@ def measured(
     hold: Site | None,
     advance: Callable[[float], None],
 ) -> list[Float[ndarray, " cell"]]:
-    """Exact. A cell that can't reach the answer keeps the corrupted value, and costs no pass."""
+    """Restore each cell and run the model. A cell that can't affect the answer is not run."""
     logprobs = [np.full(len(cells[pair.clean.prompt]), pair.corrupted.logprob) for pair in pairs]
     work = (
         (row, columns, variant)
@@ -48,9 +48,10 @@ def measured(
 
 
 def estimated(pair: Pair, cells: Sequence[Cell]) -> Float[ndarray, " cell"]:
-    """First order in the log-probability (attribution patching), capped where that would run away.
+    """A first-order estimate of each cell's log-probability (attribution patching).
 
-    An estimate may pass the clean run's log-probability only while it is within one nat of the corrupted.
+    It can overshoot, so it is capped at the clean log-probability, or at the corrupted one plus a nat if
+    that is higher.
     """
     terms = {site: pair.first_order(site).sum(-1).cpu().numpy() for site in pair.corrupted.gradients}
     gains = [
@@ -66,7 +67,7 @@ def estimated(pair: Pair, cells: Sequence[Cell]) -> Float[ndarray, " cell"]:
 def _variants(
     model: Model, pair: Pair, cells: Sequence[Cell], hold: Site | None
 ) -> Iterator[tuple[list[int], Variant]]:
-    """Each distinct run that can differ from the corrupted one, with the cells that it answers."""
+    """The runs that the cells need, each with its cells' indices. Cells with the same change share one."""
     top, prompt = model.n_layers - 1, pair.corrupted.prompt
     untouched = 0 if model.masked else pair.shared_start()
 

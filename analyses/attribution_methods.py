@@ -1,4 +1,4 @@
-"""Every attribution method against exact ablation: recall of the true top 20, against cost."""
+"""Which attribution method finds the neurons that matter most? Each is compared with exact ablation."""
 
 import time
 from dataclasses import replace
@@ -8,12 +8,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from _common import Study, launch
+from _wording import spread
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Section, sample, summarise
-from ffnmem.plot import BLACK, GREY, PALETTE, themed
+from ffnmem.plot import GREY, PALETTE, themed
 from ffnmem.splitting import seed_for
 
 # Each model's language, number of facts, and whether every neuron is zeroed.
@@ -24,12 +25,41 @@ MODELS = {
 }
 CHEAP = ["activation", "gradient", "relp", "direct", "integrated_gradients"]
 TOP, SHORTLIST, RANDOM = 20, 500, 1000
-# The fewest candidates that method="verified" measures, as it does for a top 20.
-FEWEST_CANDIDATES = 200
-SCREEN = "gradient with large activations"
-METHODS = [*CHEAP, "logprob_increase", "verified", "ablation", SCREEN]
-DEPTHS = [20, 50, 100, 200, 300, 500]
+# For a top 20, method="verified" measures this many candidates.
+CANDIDATES = 200
+METHODS = [*CHEAP, "logprob_increase", "verified", "ablation"]
+# The screen of method="verified" was chosen on bundled English facts, so English facts come from elsewhere.
+SOURCES = {"en": ("known_1000", None), "zh": ("bundled", "zh")}
+LONGEST_PROMPT = 10
+DEPTHS = [20, 50, 100, 200, 500]
 NEURON = ["fact", "layer", "neuron"]
+
+QUESTION = (
+    "Zeroing every neuron in turn shows exactly which ones a model's answer depends on, but takes tens of "
+    f"thousands of runs. Which cheaper method finds the true top {TOP}, the neurons whose zeroing lowers the "
+    "answer's log-probability most?"
+)
+METHOD = (
+    "Each fact has one wording, and is one that the model answers correctly. English facts come from "
+    "known_1000 (Meng et al. 2022), and Chinese ones from the bundled, model-written set. Answers have one "
+    "token in English and two in Chinese. Neurons are zeroed where the answer is predicted. Brackets and "
+    "error bars are 95% bootstrap intervals over facts.",
+    f"verified ranks the neurons with one backward pass, and then zeroes each of the best {CANDIDATES}. Its "
+    "rule for choosing them was tuned on bundled English facts, and none of those is used here.",
+    "On gpt2 the truth comes from zeroing every neuron. On the other two models only a pool is zeroed: the "
+    f"first {SHORTLIST} neurons of each of the five cheap methods, the results of verified, and {RANDOM:,} "
+    "random neurons. logprob_increase is costly, so on every model it ranks only the five lists and the "
+    "random neurons, which favours it.",
+)
+LIMITS = (
+    "Only gpt2 gives a full test. On the other models, a neuron that every method misses is probably outside "
+    "the pool too, so the shares there are upper bounds. The samples are small, and the prompts are short.",
+    "Only gradient and relp set out to estimate the effect of zeroing one neuron. Integrated gradients "
+    "share out the effect of a whole layer, and direct and logprob_increase ignore later layers. A low share "
+    "means that they answer another question, and not that they answer it badly.",
+    "Cost is CPU time for one prompt on one thread of a busy machine, so read it as an order of magnitude. "
+    "Where a method ran only on the pool, its cost is scaled up from the pool's random neurons.",
+)
 
 
 @ffnmem.splits()
@@ -46,14 +76,16 @@ def timed(model: ffnmem.Model, facts: list[ffnmem.Fact], **options: Any) -> pd.D
 def known_facts(
     study: Study, model: ffnmem.Model, label: str, language: str, count: int
 ) -> list[ffnmem.Fact]:
-    """Bundled facts in their first wording. Answers are short, to save time."""
-    every = [replace(fact, paraphrases=()) for fact in study.facts(language=language)]
+    """Facts that the model answers correctly, in their first wording. They are short, to save time."""
+    source, code = SOURCES[language]
+    every = [replace(fact, paraphrases=()) for fact in study.facts(source, language=code)]
     if study.quick:
         return every[:2]
-    short = [p.fact for p in ffnmem.tokenize(model, every) if len(p.targets) == 1 + (language == "zh")]
-    table = study.run.table(f"{label}-known", ffnmem.knows, model, sample(short, 40, seed=0), controls=every)
-    known = set(table.loc[table["known"] & ~table["copyable"], "fact"])
-    return sample([fact for fact in short if fact.id in known], count, seed=0)
+    passages = [p for p in ffnmem.tokenize(model, every) if len(p.body) <= LONGEST_PROMPT]
+    short = sample([p.fact for p in passages if len(p.targets) == 1 + (language == "zh")], 60, seed=0)
+    scores = study.run.table(f"{label}-scores", ffnmem.score, model, short)
+    correct = set(scores.loc[scores["correct"], "fact"])
+    return sample([f for f in short if f.id in correct and f.answer not in f.prompts[0]], count, seed=0)
 
 
 def measure(study: Study, name: str) -> pd.DataFrame:
@@ -83,11 +115,10 @@ def measure(study: Study, name: str) -> pd.DataFrame:
     ]
     if everything:
         costly.append(table("all", "ablation", top_k=None))
-    verified = table("verified", "verified", top_k=100)
-    # At this top_k it has its fewest candidates. Its scores are exact, so they also belong to the truth.
-    narrow = table("verified-20", "verified", top_k=TOP).assign(method=SCREEN)
+    verified = table("verified", "verified", top_k=TOP)
+    # Its scores are exact, so they also belong to the truth.
     exact = verified.assign(method="ablation", part="shortlist")
-    return pd.concat([cheap, *costly, verified, narrow, exact], ignore_index=True)
+    return pd.concat([cheap, *costly, verified, exact], ignore_index=True)
 
 
 def rankings(rows: pd.DataFrame) -> pd.DataFrame:
@@ -129,103 +160,94 @@ def outside_shortlist(rows: pd.DataFrame, ranked: pd.DataFrame) -> pd.Series:
 @themed
 def draw(table: pd.DataFrame, x: str, label: str, title: str) -> Figure:
     models = table.groupby("model", sort=False)
-    figure, panels = plt.subplots(1, len(models), figsize=(9.0, 3.6), sharey=True)
+    figure, panels = plt.subplots(1, len(models), figsize=(7.0, 3.5), sharey=True)
     for ax, (model, own) in zip(panels, models, strict=True):
         for method, rows in own.groupby("method", sort=False):
-            style = {
-                "color": [*PALETTE[:7], GREY, BLACK][METHODS.index(method)],
-                "marker": "osD^vPX+X"[METHODS.index(method)],
-            }
-            spread = [rows["recall"] - rows["low"], rows["high"] - rows["recall"]]
-            ax.errorbar(
-                rows[x], rows["recall"], np.abs(spread), label=method, markersize=5, linewidth=1, **style
-            )
-        ax.set(title=model, xlabel=label, xscale="log", ylim=(-0.03, 1.03))
+            place = METHODS.index(method)
+            style = {"color": [*PALETTE[:7], GREY][place], "marker": "osD^vPX*"[place], "markersize": 5}
+            errors = [rows["recall"] - rows["low"], rows["high"] - rows["recall"]]
+            ax.errorbar(rows[x], rows["recall"], np.abs(errors), label=method, linewidth=1, **style)
+        ax.set(title=model, xlabel=label, xscale="log", ylim=(-0.03, 1.05))
         if x == "depth":
-            ax.set_xticks([20, 50, 100, 200, 500])
+            ax.set_xticks(DEPTHS)
         ax.xaxis.set_major_formatter("{x:g}")
         ax.tick_params(which="minor", labelbottom=False)
-    panels[0].set_ylabel("Share of the true top 20 (95% interval)")
+    panels[0].set_ylabel(f"Share of the true top {TOP} found")
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(title)
     return figure
 
 
-def listing(values: pd.Series, form: str) -> str:
-    return ", ".join(form.format(name, value) for name, value in values.items())
+def by_model(table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each method and a column for each model, for reading."""
+    cells = [spread(row, ".1%") for _, row in table.rename(columns={"recall": "mean"}).iterrows()]
+    wide = table.assign(cell=cells).pivot_table("cell", "method", "model", aggfunc="first", sort=False)
+    return wide.rename_axis(columns=None).reset_index()
+
+
+def answer(top: pd.DataFrame) -> str:
+    own = top[top["model"] == top["model"].iloc[0]].set_index("method")
+    found, facts, seconds = own["recall"], own["facts"].iloc[0], own["seconds"]
+    return (
+        f"We zeroed every neuron of gpt2 for {facts} facts that no method was tuned on. The default method, "
+        f"verified, finds {round(found['verified'] * facts * TOP)} of their {facts * TOP} top neurons, for "
+        f"about {seconds['verified'] / seconds['ablation']:.0%} of the cost. The plain gradient finds "
+        f"{found['gradient']:.1%}, and integrated gradients, the method of the knowledge-neuron paper, find "
+        f"{found['integrated_gradients']:.1%}."
+    )
+
+
+def blind_spots(rows: pd.DataFrame, ranked: pd.DataFrame) -> str:
+    first = ranked.loc[(ranked["method"] == "ablation") & (ranked["rank"] == 1), ["model", *NEURON]]
+    gradient, verified = (
+        first.merge(ranked[ranked["method"] == method], how="left")["rank"]
+        for method in ("gradient", "verified")
+    )
+    return (
+        f"A gradient can miss a neuron with a large activation. On {(~(gradient <= CANDIDATES)).sum()} of "
+        f"the {len(first)} facts, the single most important neuron is not among the gradient's first "
+        f"{CANDIDATES}. verified also shortlists the largest activations, and misses that neuron on "
+        f"{verified.isna().sum()} of them. The number of gpt2's true top neurons that none of the five cheap "
+        f"methods has among its first {SHORTLIST} is {outside_shortlist(rows, ranked)['gpt2']}."
+    )
 
 
 def main(study: Study) -> None:
-    rows = pd.concat([measure(study, name) for name in MODELS], ignore_index=True)
+    run, rows = study.run, pd.concat([measure(study, name) for name in MODELS], ignore_index=True)
     ranked = rankings(rows)
     order = pd.MultiIndex.from_product([rows["model"].unique(), METHODS], names=["model", "method"])
     recalls = order.to_frame(index=False).merge(recall(ranked))
-    top = (
-        recalls[(recalls["depth"] == TOP) & (recalls["method"] != SCREEN)]
-        .drop(columns="depth")
-        .merge(cost(rows))
+    top = recalls[recalls["depth"] == TOP].drop(columns="depth").merge(cost(rows))
+    screens = recalls[recalls["method"].isin(CHEAP)]
+    run.save("found", by_model(top[top["method"] != "ablation"]), summary=True)
+    run.save("shortlists", by_model(screens[screens["depth"] == CANDIDATES]), summary=True)
+    run.figure(
+        "cost", draw(top, "seconds", "CPU seconds a prompt", "What each method finds, against its cost")
     )
-    screens = recalls[
-        recalls["method"].isin(CHEAP)
-        | ((recalls["method"] == SCREEN) & (recalls["depth"] == FEWEST_CANDIDATES))
-    ]
-    deep = screens.pivot_table(index=["model", "method"], columns="depth", values="recall", sort=False)
-    study.run.save("methods", top, summary=True)
-    study.run.save("screens", deep.add_prefix("first ").rename_axis(columns=None).reset_index(), summary=True)
-    study.run.figure(
-        "cost",
-        draw(top, "seconds", "CPU seconds a prompt", "What each method's own top 20 finds, against its cost"),
-    )
-    study.run.figure(
-        "depth", draw(screens, "depth", "Candidates", "What each screen finds among its first candidates")
-    )
+    run.figure("depth", draw(screens, "depth", "Length of the shortlist", "What a longer shortlist holds"))
 
-    recall_of, seconds_of = (
-        top.pivot_table(name, "model", "method", sort=False) for name in ("recall", "seconds")
+    counts = top.groupby("model", sort=False)["facts"].first()
+    found = (
+        f"The table gives the share of the true top {TOP} that is in each method's own top {TOP}, over "
+        f"{', '.join(f'{count} facts for {model}' for model, count in counts.items())}."
     )
-    screened = deep[FEWEST_CANDIDATES].groupby("method").mean().sort_values(ascending=False)
-    shortcuts = recall_of.drop(columns=["verified", "ablation"]).mean().sort_values(ascending=False)
-    first = ranked.loc[(ranked["method"] == "ablation") & (ranked["rank"] == 1), ["model", *NEURON]]
-    blind = first.merge(ranked[ranked["method"] == "gradient"], how="left")["rank"]
-    savings = listing(seconds_of["ablation"] / seconds_of["verified"], "1/{1:.0f} on {0}")
-    found = listing(recall_of["verified"], "{1:.1%} on {0}")
-    trusted, screening = listing(shortcuts, "{} {:.0%}"), listing(screened, "{} {:.1%}")
-    facts = listing(top.groupby("model", sort=False)["facts"].first(), "{1} for {0}")
-    outside = listing(outside_shortlist(rows, ranked), "{1} on {0}")
-    findings = [
-        "Of the 20 neurons whose zeroing lowers the answer most, the default method, verified, finds "
-        f"{found}. Against exact ablation of every neuron it costs {savings}. Only gpt2 is checked against "
-        "every neuron: for the others the truth comes from a pool, so recall is an upper bound, and the "
-        "cost of ablation is scaled up.",
-        "Taken on trust, the other methods' own top 20 hold this much of the true one, on average over the "
-        f"models: {trusted}.",
-        f"As a screen of {FEWEST_CANDIDATES} candidates they find: {screening}. The best is "
-        f"{screened.index[0]}, and verified uses {SCREEN}.",
-        f"The gradient's first {SHORTLIST} lack the single most important neuron on {blind.isna().sum()} of "
-        f"the {len(blind)} facts. So a quarter of verified's candidates are the neurons with the largest "
-        "activation, of either sign, times their layer's typical gradient. That rule was chosen on the "
-        "English facts here, which flatters it on them; the Chinese ones took no part.",
-    ]
-    protocol = [
-        f"Known facts from the bundled, model-written set, one wording each: {facts}. Neurons are changed "
-        "at the answer's positions. English answers are one token and Chinese ones two. Intervals resample "
-        "the facts. Cost is CPU time for one prompt alone; batches cost less a prompt.",
-        f"On gpt2 every neuron is zeroed. On the others the truth comes from a pool: the first {SHORTLIST} "
-        f"neurons of each of {', '.join(CHEAP)}, verified's results, and {RANDOM:,} random ones. A neuron "
-        "that they all miss is probably outside it, so recall there is an upper bound. The count of true "
-        f"top-20 neurons outside the first five lists is {outside}; only gpt2's is a full count.",
-        "logprob_increase is ranked within those lists and the random neurons on every model, which "
-        "favours it. Where a method ran on the pool, its cost is scaled up from the random part.",
-        "Only the gradient and RelP set out to estimate this effect. Integrated gradients share out a "
-        "whole layer's, and direct and logprob_increase ignore later layers, so a low recall says that "
-        "they answer another question.",
-    ]
+    shortlists = (
+        "A cheap method can also just draw up a shortlist, whose neurons are then zeroed one by one. The "
+        f"table gives the share of the true top {TOP} that is in a shortlist of {CANDIDATES}."
+    )
     sections = [
-        Section("Recall against cost", protocol, ["cost", "methods"]),
-        Section("Screens", (), ["depth", "screens"]),
+        Section("Accuracy against cost", (), "cost"),
+        Section("Each method's top neurons", found, "found"),
+        Section(
+            "The cheap methods as shortlists",
+            [shortlists, blind_spots(rows, ranked)],
+            ["depth", "shortlists"],
+        ),
+        Section("Method", METHOD),
+        Section("Limits", LIMITS),
     ]
-    study.run.report("Attribution methods against exact ablation", findings, sections)
+    run.report("Which attribution method finds the neurons that matter?", [QUESTION, answer(top)], sections)
 
 
 if __name__ == "__main__":

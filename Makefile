@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test devices architectures lint reports
+.PHONY: demo test examples devices architectures lint reports
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,9 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+examples: .venv/installed
+	$(BIN)/python -m tests.examples
 
 devices: .venv/installed
 	$(BIN)/python -m tests.on_devices

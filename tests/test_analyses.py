@@ -104,6 +104,7 @@ def test_missing_outside_data_is_named(common, tmp_path):
 def test_committed_reports_are_small_and_hold_only_aggregates():
     command = ["git", "ls-files", "-z", "reports"]
     files = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")[:-1]
+    files = [file for file in files if file not in ("reports/README.md", "reports/README.zh.md")]
     assert all(COMMITTED.fullmatch(file.split("/", 2)[2]) for file in files)
     assert sum((ROOT / file).stat().st_size for file in files) < 15e6
     for file in files:

@@ -1,17 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
-import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 import ffnmem
-
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+from tests.examples import PAGES, ROOT, run_examples
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -19,19 +15,13 @@ def test_examples_run_on_a_tiny_model(page, tiny, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     masked, causal = tiny("roberta"), tiny("gpt2")
     monkeypatch.setattr(ffnmem, "load_model", lambda name, **_: masked if "bert" in name else causal)
-    names = {
-        "ffnmem": ffnmem,
-        "model": tiny("roberta"),
-        "fact": ffnmem.Fact("法国的首都是", "巴黎", subject="法国"),
-    }
-    for example in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE):
-        exec(example, names)
-        plt.close("all")
+    run_examples(page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("reports/README*.md")], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    links = r'(?:\]\(|src=")(?!https:)([^)"#]*)#?([^)"]*)'
+    for path, anchor in re.findall(links, page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

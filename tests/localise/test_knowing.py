@@ -4,6 +4,7 @@ import pytest
 
 import ffnmem
 from ffnmem import Fact
+from ffnmem.localise import knowing
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bert"])
@@ -52,3 +53,15 @@ def test_an_answer_anywhere_in_the_prompt_is_copyable(tiny):
         Fact("巴黎很美。[X]的首都是", "巴黎", subject="法国"),
     ]
     assert list(ffnmem.knows(tiny("gpt2"), facts).copyable) == [True, False, True, False, True]
+
+
+def test_the_prompts_run_for_a_fact_do_not_grow_with_its_relations_answers(tiny, monkeypatch):
+    """The floor on probability is lifted, so that every answer has to meet its rivals."""
+    monkeypatch.setattr(knowing, "_LEAST_PROB", 1e-30)
+    monkeypatch.setattr(knowing, "_TIMES_CHANCE", 0)
+    counts, run = [], knowing.run
+    monkeypatch.setattr(knowing, "run", lambda m, own, **more: counts.append(len(own)) or run(m, own, **more))
+    books = [Fact("Book [X] is by", f"{n * 7919 % 9000 + 1000}", subject=f"no {n}") for n in range(40)]
+    ffnmem.knows(tiny("gpt2"), books, controls=books)
+    # The fact's own prompt, eight other subjects and at most four rivals
+    assert 9 * len(books) < sum(counts) <= 13 * len(books)

@@ -30,6 +30,11 @@ _OWNER = re.compile(
     r"(?:请问)?([^\W的是在最]{1,12}?)"
     r"(?:(?:所在|人[说讲]|人?使用|创作|发明)?的(?!人)[^\W的]+?(?:是|位于|在|为|叫)|位于|(?:出生|成立|诞生|毕业)[于在])"
 )
+_OF = re.compile(
+    r"(?i)(?:the (?:[\w-]+ ){1,3}?(?:of|for) (?:the )?(?P<stated>[\w .'-]+?) (?:is|was)(?: the| an?| called)?"
+    r"|(?:what|who|which)(?:'s| is| was) the (?:[\w-]+ ){1,3}?(?:of|for) (?:the )?(?P<asked>[\w .'-]+?) ?\?)"
+    r"[ \0.]*"
+)
 
 
 def bundled_match(prompt: str, subject: str | None) -> Fact | None:
@@ -45,18 +50,25 @@ def bundled_match(prompt: str, subject: str | None) -> Fact | None:
 
 
 def evident_subject(prompt: str, answer: str | None) -> str | None:
-    """A title in 《》, the X of "X的…是", the one capitalised name, or the one bundled subject."""
+    """A title in 《》, the X of "X的…是" or of "The … of X is", the one name, or the one bundled subject."""
     text = ANSWER_MARK.sub("\0", prompt)
-    owner = _OWNER.match(text) if is_chinese(text) else None
-    names = [text[a:b] for a, b in phrases(text, (0, len(text))) if shape_of(text[a]) == "name"]
+    match = _OWNER.match(text) if is_chinese(text) else _OF.fullmatch(text)
+    owners = [owner for owner in (match.groups() if match else ()) if owner and _is_one_phrase(owner)]
+    names = [text[a:b] for a, b in phrases(text, (0, len(text))) if shape_of(text[a:]) == "name"]
     bundled = [name for name in _by_subject() if whole_words(text, re.escape(name))]
     longest = [name for name in bundled if not any(name != other and name in other for other in bundled)]
-    for found in (_TITLE.findall(text), [owner[1]] if owner and is_content(owner[1]) else [], names, longest):
+    for found in (_TITLE.findall(text), owners, names, longest):
         if len(others := set(found) - {answer}) == 1:
             return others.pop()
         if others:  # "Lyon is to France as" has no one subject.
             return None
     return None
+
+
+def _is_one_phrase(text: str) -> bool:
+    if is_chinese(text):
+        return is_content(text)
+    return list(phrases(text, (0, len(text)))) == [(0, len(text))]
 
 
 @cache

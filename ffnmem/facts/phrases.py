@@ -8,14 +8,15 @@ from ffnmem.facts.wording import Characters, is_chinese
 
 Shape = Literal["name", "number", "word"]
 
-# Words that are no answer by themselves. The second list is of those that tend to lead up to one.
+# Words that are not an answer by themselves. Linking words tend to come just before one.
 _FUNCTION_WORDS = """a about above according after again all also although am an and another any are around as
 at based be because been before being between both but by can certainly could course did do does during each
 for from had has have he hello her here him his how however i if in into is it its just many may me more most
 much must my name near no none nor not nothing now of oh ok okay on one only or other our out over please
 same she should since so some something such sure tell than that the their them then there these they this
 those though through to too under unfortunately up upon very was we well were what when where whether which
-while who whom whose why will with would yes you your"""
+while who whom whose why will with would yes you your
+think believe guess suppose know"""
 _LINKING_WORDS = """actually answer approximately called city commonly considered country currently generally
 known located mainly named official officially often primarily primary question
 situated spoken still usually widely"""
@@ -32,11 +33,24 @@ _WORD = re.compile(
 _IN_NAME = re.compile(r" (?:(?:of(?: the)?|da|de|del|di|du|la|le|van|von|der|bin|al|el|es|am|upon|y|&) )*")
 _TITLE = r"\b(?:[A-Z]|Mrs?|Ms|Dr|St|Mt|Jr|Sr)"
 _SENTENCE_END = re.compile(rf"{_TITLE}\.|([.!?][\"”*]*(?=\s|$)|[。！？\n])")
+_ASKS_FOR: dict[Shape, str] = {
+    "number": r"\b(?:when|(?:what|which|the) year)\b|哪一?年",
+    "name": r"^\W*(?:who|whom|where)\b|\b(?:what|which) (?:city|country|continent|state|company|language)\b"
+    r"|\b(?:capital|(?:largest|biggest) city|author|founder|president|inventor|CEO|language) of\b",
+}
 _MOST_WORDS, _MOST_CHARACTERS = 3, 12
 
 
 def shape_of(answer: str) -> Shape:
-    return "number" if answer[0].isdigit() else "name" if answer[0].isupper() else "word"
+    """The shape of the text's first word. A name has a capital in its first letters, as iPhone does."""
+    if answer[0].isdigit():
+        return "number"
+    return "name" if answer[0].isupper() or re.match("[a-z]{1,3}[A-Z]", answer) else "word"
+
+
+def asked_shape(prompt: str) -> Shape | None:
+    """The shape of answer that an English prompt plainly asks for: a name after "who" or "capital"."""
+    return next((shape for shape, cue in _ASKS_FOR.items() if re.search(cue, prompt, re.IGNORECASE)), None)
 
 
 def words_of(text: str) -> set[str]:
@@ -99,7 +113,8 @@ def chinese_phrases(text: str, within: Characters) -> Iterator[Characters]:
 
 def _is_empty(word: str) -> bool:
     acronym = len(word) > 1 and word.isupper()  # US, WHO
-    return not acronym and re.split("['’]", word.casefold())[0] in _EMPTY
+    stem, *ending = re.split("['’]", word.casefold())
+    return not acronym and (stem in _EMPTY or ending == ["t"])
 
 
 def _goes_on(text: str, run: list[re.Match[str]], word: re.Match[str]) -> bool:

@@ -7,7 +7,17 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Literal
 
-from ffnmem.facts.phrases import Shape, chinese_phrases, is_modifier, phrases, sentences, shape_of, words_of
+from ffnmem.facts.phrases import (
+    Shape,
+    asked_shape,
+    chinese_phrases,
+    is_content,
+    is_modifier,
+    phrases,
+    sentences,
+    shape_of,
+    words_of,
+)
 from ffnmem.facts.wording import Characters, is_chinese, whole_words
 
 _REFUSAL = re.compile(
@@ -58,9 +68,8 @@ def read_reply(
 
     right, rival = first(answers), first([against] if against else [])
     refuses = any(_REFUSAL.search(text[a:b]) for a, b in statements[:1])
-    asked, shape = _question_proper(question, subject), shape_of(answers[0]) if answers else None
-    if shape is None and re.search(r"(?i)\b(?:when|(?:what|which) year)\b|哪一?年", asked):
-        shape = "number"
+    asked = _question_proper(question, subject)
+    shape = shape_of(answers[0]) if answers else asked_shape(asked)
     other = None
     for a, b in statements:
         if refuses:  # It may go on to answer after all: "However, the capital of Assam is Guwahati."
@@ -84,28 +93,30 @@ def read_reply(
 def first_answer(prompt: str, text: str) -> Characters | None:
     """The answer with which `text` continues a statement.
 
-    It is a word that comes at once, a name or a number in the first clause, or words that
-    end that clause after at most an article.
+    It is a name or a number in the first clause. Unless the prompt asks for one of those, it may also be
+    ordinary words that come after at most an article and complete the statement. So "steel" answers in
+    "is made of steel and glass", and "home" does not in "is home to".
     """
     clause = re.match(r"(?:[^,;，；]|(?<=\d),(?=\d))*", text[: next(sentences(text), (0, 0))[1]])
     found = list(new_phrases(text, (0, clause.end() if clause else 0), prompt, None))
     for start, end in sorted(found, key=lambda span: bool(text[: span[0]].strip())):
-        named = shape_of(text[start]) != "word" and not is_modifier(text, (start, end), prompt)
-        at_once = not text[:start].strip() and " " not in text[start:end]
-        ends_clause = len(text[:start].split()) <= 1 and not text[end:].lstrip(" ")[:1].isalnum()
-        if end < len(text) and (named or at_once or ends_clause):
+        named = shape_of(text[start:]) != "word" and not is_modifier(text, (start, end), prompt)
+        after = re.split(r"\W", text[end:].lstrip(" "))[0]
+        complete = after in ("", "and", "or") or (is_content(after) and after.casefold() in words_of(prompt))
+        plain = len(text[:start].split()) <= 1 and complete and asked_shape(prompt) is None
+        if end < len(text) and (named or plain):
             return start, end
     return None
 
 
 def new_phrases(text: str, within: Characters, prompt: str, shape: Shape | None) -> Iterator[Characters]:
-    """The phrases that the prompt lacks, of the given shape. With no shape, names and numbers come first."""
+    """The phrases that the prompt lacks and that have the shape. With "word" or None, any shape will do."""
     if is_chinese(text[slice(*within)]) and shape != "number":
         yield from (span for span in chinese_phrases(text, within) if text[slice(*span)] not in prompt)
         return
     known, fresh = words_of(prompt), []
     for start, end in phrases(text, within):
-        words, own = text[start:end].split(), shape_of(text[start])
+        words, own = text[start:end].split(), shape_of(text[start:])
         if own == "word":  # "eight legs", when legs were asked about
             end = start + len(" ".join(takewhile(lambda word: word not in known, words)) or text[start:end])
         # "Albert Einstein" only spells out the prompt's "Einstein".
@@ -127,12 +138,12 @@ def subject_mentions(text: str, subject: str | None, *, surname: bool = True) ->
 
 
 def _inside(span: Characters, others: Sequence[Characters]) -> bool:
-    """Whether the span is a mere part of another, as "Mexico" is of the subject "Mexico City"."""
+    """Whether the span is only a part of another, as "Mexico" is of the subject "Mexico City"."""
     return any(start <= span[0] and span[1] <= end for start, end in others)
 
 
 def _question_proper(question: str, subject: str | None) -> str:
-    """The words that a reply may repeat without answering: not a context's, nor a choice of answers."""
+    """The words that a reply may repeat without answering: the last sentence's, less answers it offers."""
     *_, (start, end) = sentences(question)
     asked = question[start:end]
     if re.search(r"\bor\b|还是", asked):

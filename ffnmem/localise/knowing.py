@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from ffnmem.engine.batches import run
-from ffnmem.engine.results import answer_columns, prompt_table
+from ffnmem.engine.results import answer_columns, prediction, prompt_table
 from ffnmem.engine.variants import Outcome, Variant
 from ffnmem.facts.fact import Facts, as_facts
+from ffnmem.facts.phrases import is_content, shape_of
 from ffnmem.facts.wording import is_chinese
 from ffnmem.interventions.saying import as_written
 from ffnmem.localise.controls import Pool, control_facts, settle_controls
@@ -28,6 +31,8 @@ from ffnmem.statistics import interval
 
 # An answer's tokens must, on average, be this likely and this many times likelier than a blind guess.
 _LEAST_PROB, _TIMES_CHANCE = 0.01, 100
+# These bound the work for one fact, however many facts share its relation: the other subjects that it is
+# asked of, the answers that are screened in its own prompt, and those of them that get a pass of their own.
 _OTHER_SUBJECTS, _CANDIDATES, _RIVALS = 8, 200, 4
 _AT_A_TIME = 64
 
@@ -37,10 +42,11 @@ _AT_A_TIME = 64
 def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.DataFrame:
     """One row a fact, judged on its first usable prompt.
 
-    A fact is `known` when three things hold. Its answer is `likely`: far above a blind guess, and either
-    `correct` or ahead of the relation's other answers of its length. The subject causes that: `gain` is the
-    rise of the log-probability over eight other subjects, and its 95% interval starts above log 2. Where
-    there are no other subjects to try, the answer is correct.
+    A fact is `known` when two things hold. First, its answer is `likely`: far above a blind guess, and
+    either `correct` or ahead of its rivals. The rivals are the relation's other answers of the same length,
+    or without those, all tokens that could be an answer. `beaten_by` names a rival that is ahead. Second,
+    the subject causes that: `gain` is the rise of the log-probability over eight other subjects, and its
+    95% interval starts above log 2. Where there are no other subjects to try, the answer must be correct.
 
     The relation's other facts are those in `controls`, by default the facts given and the bundled ones.
     `copyable` marks an answer that stands in the prompt or holds the subject, as in Mexico → Mexico City.
@@ -61,22 +67,25 @@ def knowledge(pool: Pool, prompts: Sequence[Prompt], subjects: Sequence[Sequence
     """The rows of `knows`. `subjects` gives each prompt's other subjects, in place of its relation's."""
     model = pool.model
     own = as_written(model, prompts, run(model, list(map(Variant, prompts)), ranks=True, distribution=True))
-    rivals = [_rivals(pool, *pair) for pair in zip(prompts, own, strict=True)]
+    contests = [_contest(pool, *pair) for pair in zip(prompts, own, strict=True)]
     names = subjects or [_other_subjects(pool, prompt) for prompt in prompts]
     swapped = [
-        [] if r is None else _asked_of(model, p, n) for p, n, r in zip(prompts, names, rivals, strict=True)
+        [] if c.lost else _asked_of(model, p, n) for p, n, c in zip(prompts, names, contests, strict=True)
     ]
-    others = [prompt for listed in (*rivals, *swapped) for prompt in listed or ()]
+    others = [prompt for listed in (*(c.to_score for c in contests), *swapped) for prompt in listed]
     logprob = {
         p: outcome.logprob for p, outcome in zip(others, run(model, list(map(Variant, others))), strict=True)
     }
     rows = []
-    for outcome, beaten, asked in zip(own, rivals, swapped, strict=True):
-        likely = beaten is not None and all(logprob[rival] < outcome.logprob for rival in beaten)
+    for outcome, contest, asked in zip(own, contests, swapped, strict=True):
+        ahead = (_text(model, p.targets) for p in contest.to_score if logprob[p] >= outcome.logprob)
+        beaten_by = next(ahead, contest.beaten_by)
+        likely = not (contest.lost or beaten_by)
         gain = interval([outcome.logprob - logprob[prompt] for prompt in asked])
         caused = gain[1] > LIMITS.gain if len(asked) > 1 else outcome.rank == 1
-        rows.append((outcome.rank == 1, likely and caused, likely, *gain))
-    judged = pd.DataFrame(rows, columns=["correct", "known", "likely", "gain", "gain_low", "gain_high"])
+        rows.append((outcome.rank == 1, likely and caused, likely, beaten_by, *gain))
+    columns = ["correct", "known", "likely", "beaten_by", "gain", "gain_low", "gain_high"]
+    judged = pd.DataFrame(rows, columns=columns)
     judged.insert(2, "copyable", list(map(copyable, prompts)))
     answers = [prompt.fact.answer for prompt in prompts]
     return prompt_table(prompts, answer=answers, **answer_columns(model, prompts, own)).join(judged)
@@ -97,26 +106,54 @@ def copyable(prompt: Prompt) -> bool:
     return False
 
 
-def _rivals(pool: Pool, prompt: Prompt, outcome: Outcome) -> list[Prompt] | None:
-    """The other answers that this one has yet to beat, or None if it has lost or has nothing to beat."""
+class _Contest(NamedTuple):
+    """Whether the fact's own pass shows that its answer has lost, and to what, or the rivals to score."""
+
+    lost: bool = False
+    beaten_by: str = ""
+    to_score: Sequence[Prompt] = ()
+
+
+def _contest(pool: Pool, prompt: Prompt, outcome: Outcome) -> _Contest:
     model, count = pool.model, len(prompt.targets)
     least = min(max(_LEAST_PROB, _TIMES_CHANCE / len(model.vocabulary.tokenizer)), 0.5)
     if outcome.logprob < count * math.log(least) or outcome.log_probs is None:
-        return None
+        return _Contest(lost=True)
     if outcome.rank == 1:
-        return []
+        return _Contest()
+    log_probs = outcome.log_probs.cpu().numpy()
     others = islice(pool.related(prompt.fact)["same_relation"], _CANDIDATES)
     spelt = (pool.answer_tokens(other) for other in others)
     if not (answers := sorted({tokens for tokens in spelt if len(tokens) == count})):
-        return None
+        joint = model.masked and count > 1  # Masks' top tokens may spell what the model would never write.
+        preferred = prediction(model, outcome) if joint else _preferred(model, prompt, log_probs)
+        return _Contest(bool(preferred), preferred)
     # A causal model's later tokens depend on the rival's own first, which here gives only an upper bound.
-    by_token = outcome.log_probs.cpu().numpy()[np.arange(count), answers]
+    by_token = log_probs[np.arange(count), answers]
     exact = model.masked or count == 1
     bounds = by_token.sum(1) if exact else by_token[:, 0]
     ahead = [answers[n] for n in np.argsort(-bounds, kind="stable")[:_RIVALS] if bounds[n] >= outcome.logprob]
     if exact:
-        return None if ahead else []
-    return [replace(prompt, ids=prompt.ids[: prompt.answer[0] + 1] + own[:-1], targets=own) for own in ahead]
+        return _Contest(True, _text(model, ahead[0])) if ahead else _Contest()
+    start = prompt.ids[: prompt.answer[0] + 1]
+    return _Contest(to_score=[replace(prompt, ids=start + own[:-1], targets=own) for own in ahead])
+
+
+def _preferred(model: Model, prompt: Prompt, log_probs: Float[np.ndarray, "answer vocabulary"]) -> str:
+    """The start of another answer that the model ranks higher, or "". A "the" or "," is no answer."""
+    shape, aliases = shape_of(prompt.fact.answer), prompt.fact.aliases
+    for n, (row, target) in enumerate(zip(log_probs, prompt.targets, strict=True)):
+        for token in sorted(np.flatnonzero(row > row[target]).tolist(), key=lambda token: -row[token]):
+            text = _text(model, (*prompt.targets[:n], token))
+            if text and any(alias.startswith(text) for alias in aliases):
+                continue
+            if n or "\ufffd" in text or (is_content(text) and shape_of(text) == shape):
+                return text
+    return ""
+
+
+def _text(model: Model, tokens: Sequence[int]) -> str:
+    return model.vocabulary.text(tokens).strip()
 
 
 def _other_subjects(pool: Pool, prompt: Prompt) -> list[str]:

@@ -1,4 +1,4 @@
-"""The rules that turn one fact's measurements into answers. No answer is given across its own interval."""
+"""Rules that turn one fact's measurements into answers. An interval across a threshold gives "unclear"."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ OWNERS = {"same_subject": "subject", "same_relation": "relation", "same_answer":
 class Thresholds:
     gain: float = math.log(2)
     """The nats by which the subject must raise its answer over other subjects."""
+    least_prob: float = 0.001
+    """The probability below which an answer is too faint to count as known, or to measure shares of."""
     in_ffn: float = 0.5
     """The share of the answer that the FFNs at the subject must carry."""
     moved: float = 0.25
@@ -34,6 +36,7 @@ class Thresholds:
     least_carried: float = 0.1
     """The share of the answer below which a transplant is too weak to follow."""
     significant: float = 0.05
+    """The largest p-value, against random neurons, at which an erasure counts."""
     harmed: float = 0.25
     """The share of their probability that controls may lose and still count as spared."""
 
@@ -81,7 +84,7 @@ class Findings:
         row, ffn, needed = self.known, self.share("answer", "ffn"), self.needed("transplant", 0.5)
         gain = Estimate(row["gain"], row["gain_low"], row["gain_high"])
         known = "no" if not row["likely"] else "yes" if row["known"] else gain.versus(LIMITS.gain)
-        known = "unclear" if row["copyable"] and known != "no" else known
+        known = "unclear" if (row["copyable"] or self.faint) and known != "no" else known
         in_ffn = ffn.versus(LIMITS.in_ffn)
         moved, kept = self.moved.low, self.name_kept.low
         # Neurons that held only the name would move as much of the answer as they take from the name.
@@ -104,6 +107,10 @@ class Findings:
                 self.stopped(),
             ),
         }
+
+    @property
+    def faint(self) -> bool:
+        return bool(self.known["prob"] < LIMITS.least_prob)
 
     def label(self, known: str, in_ffn: str) -> str:
         """Whose the erasing neurons are. `Verdict.labels` gives the rule in words."""
@@ -143,7 +150,7 @@ class Findings:
 
     @cached_property
     def name_kept(self) -> Estimate:
-        """Each name counts for at most its own probability, so that a rise can't hide another's fall."""
+        """The share of the peers' names that survives. A rise counts as zero, so it can't hide a fall."""
         rows = self.sparing("name")
         able = rows["prob_before"].mean() >= LIMITS.least_name
         return (

@@ -1,7 +1,10 @@
-"""What a neuron fires for in a bank of facts: a label that half of them build and the other half check."""
+"""Labels that say what a neuron fires for in a bank of facts, each checked on held-out facts."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,66 +27,202 @@ from ffnmem.units import Pairs
 UNEXPLAINED = "unexplained"
 MOST_FACTS = 1000
 ROLES = ("subject", "answer")
-_PHRASES = {"subject": "the subject {}", "relation": "the relation {}", "answer": "facts whose answer is {}"}
-# On the facts that didn't build it, a label must rank its own this well, and by no chance.
+_PHRASES = {
+    ("subject", "topic"): "subjects tied to {}",
+    ("subject", "token"): "subjects with the token “{}”",
+    ("subject", "relation"): "subjects of the relation {}",
+    ("answer", "topic"): "facts about subjects tied to {}",
+    ("answer", "relation"): "facts of the relation {}",
+    ("answer", "answer"): "facts whose answer is {}",
+}
+# A label must rank its group above the rest with this AUC, and on the held-out half also with this p-value.
 _LEAST_AUC, _SIGNIFICANT = 0.85, 0.05
-_EXAMPLES = 3
+# Ranks can rest on tiny activations, so the held-out group also needs this share of the largest response.
+_LEAST_RESPONSE = 0.2
+# A label that names a single subject needs this many times the response to any other subject.
+_TIMES_ANY_OTHER = 2
+_EXAMPLES, _BORROWED_WORDINGS = 3, 4
+
+Trait = tuple[str, str]
 
 
-def labels(model: Model, pairs: Pairs, bank: Sequence[Fact]) -> pd.DataFrame:
+class Label(NamedTuple):
+    label: str
+    role: str
+    follows: str
+    auc: float
+    fires_most: str
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The items that share a trait, and the half of all items on which the label is chosen."""
+
+    trait: Trait
+    members: Bool[ndarray, " item"]
+    choosing: Bool[ndarray, " item"]
+
+    def auc(self, values: Float[ndarray, " item"], half: Bool[ndarray, " item"]) -> float:
+        gaps = values[half & self.members, None] - values[half & ~self.members]
+        return float(np.sign(gaps).mean() + 1) / 2
+
+
+@dataclass(frozen=True)
+class _Items:
+    """What is compared at one role: subjects at the subject's tokens, and facts at the answer's place.
+
+    `rows` holds the indices of each item's prompts. If a fact is being explained, `own` is its item.
+    """
+
+    role: str
+    names: list[str]
+    rows: list[list[int]]
+    groups: list[_Group]
+    own: int | None
+
+
+def labels(
+    model: Model, pairs: Pairs, bank: Sequence[Fact], roles: Sequence[str], about: Prompt | None = None
+) -> pd.DataFrame:
     """For each neuron: its `label`, the `role` at which it holds, what it `follows`, and its held-out `auc`.
 
-    `fires_most` names the facts on which the neuron is highest there, or lowest if its label says so.
+    `roles` gives the place at which each neuron is read: "subject", "answer", or anything else for both.
+    With `about`, only labels that cover that prompt's fact are considered. `fires_most` names the subjects
+    or facts on which the neuron is highest, or lowest if its label says that it is negative.
     """
     prompts = _prompts(model, bank)
-    # Each subject's facts go to the two halves in turn.
-    subjects = pd.DataFrame({"subject": [prompt.fact.subject for prompt in prompts]}).groupby("subject")
-    building = (subjects.cumcount() + subjects.ngroup()).to_numpy() % 2 == 0
-    groups = {
-        (field, value): np.array([getattr(p.fact, field) == value for p in prompts])
-        for field in _PHRASES
-        for value in dict.fromkeys(getattr(p.fact, field) for p in prompts)
-        if value
-    }
-    groups = {
-        name: own
-        for name, own in groups.items()
-        if all(0 < own[h].sum() < h.sum() for h in (building, ~building))
-    }
-    rows = [_label(own, prompts, groups, building) for own in _activations(model, prompts, pairs)]
-    return pd.DataFrame(rows, columns=["label", "role", "follows", "auc", "fires_most"])
-
-
-def _label(
-    activations: Float[ndarray, "fact role"],
-    prompts: Sequence[Prompt],
-    groups: dict[tuple[str, str], Bool[ndarray, " fact"]],
-    building: Bool[ndarray, " fact"],
-) -> tuple[str, str, str, float, str]:
-    if not groups:
-        return UNEXPLAINED, "", "", np.nan, ""
-    built, members = activations[building], np.stack(list(groups.values()))[:, building]
-    standard, sizes = (built - built.mean(0)) / built.std(0).clip(1e-9), members.sum(1, keepdims=True)
-    # A group's mean is shrunk the more, the fewer facts it rests on.
-    lifts = members @ standard / (sizes + 1) / (1 - sizes / len(built)) ** 0.5
-    group, role = np.unravel_index(np.abs(lifts).argmax(), lifts.shape)
-    (field, value), sign = list(groups)[group], np.sign(lifts[group, role])
-    own, inside = sign * activations[:, role], groups[field, value]
-    ours, others = own[~building & inside], own[~building & ~inside]
-    test = mannwhitneyu(ours, others, alternative="greater")
-    auc = float(test.statistic / (len(ours) * len(others)))
-    most = ", ".join(
-        f"{prompts[n].fact.subject} → {prompts[n].fact.answer}" for n in np.argsort(-own)[:_EXAMPLES]
+    if not prompts:
+        return pd.DataFrame([Label(UNEXPLAINED, "", "", np.nan, "")] * len(pairs))
+    borrowed = _borrowed(model, prompts, about) if about else []
+    extra = [*borrowed, about] if about else []
+    activations = np.concatenate([_cached(model, prompts, pairs), _read(model, extra, pairs)], axis=1)
+    items = [_subjects(prompts, borrowed, about), _facts(prompts, len(borrowed), about)]
+    # An ungated neuron has no negative side to speak of.
+    signs = (1, -1) if model.network.gated else (1,)
+    return pd.DataFrame(
+        _label(own, [i for i in items if role not in ROLES or i.role == role], signs)
+        for own, role in zip(activations, roles, strict=True)
     )
-    if not (auc >= _LEAST_AUC and test.pvalue <= _SIGNIFICANT):
-        return UNEXPLAINED, ROLES[role], "", auc, most
-    verb = "is highest" if sign > 0 else "is lowest"
-    where = "at the subject" if ROLES[role] == "subject" else "where the answer is predicted"
-    return f"{verb} for {_PHRASES[field].format(value)}, {where}", ROLES[role], field, auc, most
+
+
+def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], signs: Sequence[int]) -> Label:
+    """Only the group that does best on its choosing half is tested. Failing that, a single subject is."""
+    views = [
+        (
+            items,
+            sign,
+            np.array([sign * activations[own, ROLES.index(items.role)].mean() for own in items.rows]),
+        )
+        for items in sides
+        for sign in signs
+    ]
+    proposals = [(*found, view) for view in views for found in _proposals(view[0], view[2])]
+    if proposals:
+        _, group, (items, sign, values) = max(proposals, key=lambda proposal: proposal[0])
+        held = ~group.choosing
+        auc = group.auc(values, held)
+        test = mannwhitneyu(
+            values[held & group.members], values[held & ~group.members], alternative="greater"
+        )
+        usual = np.median(values[~group.members])
+        strong = values[held & group.members].mean() - usual >= _LEAST_RESPONSE * (values.max() - usual)
+        if auc >= _LEAST_AUC and test.pvalue <= _SIGNIFICANT and strong:
+            field, value = group.trait
+            text = _PHRASES[items.role, field].format(value)
+            if items.role == "subject":
+                others = [items.names[n] for n in np.flatnonzero(group.members) if n != items.own]
+                text += f", such as {' and '.join([name for name in others if name != value][:2])}"
+            return Label(f"{_verb(sign)} {text}", items.role, field, auc, _highest(items, values))
+    for items, sign, values in views:
+        best, *others = np.argsort(-values).tolist()
+        if items.role == "subject" and others and items.own in (None, best) and len(items.rows[best]) > 1:
+            usual, weakest = (
+                np.median(np.delete(values, best)),
+                (sign * activations[items.rows[best], 0]).min(),
+            )
+            if weakest > 0 and weakest - usual > _TIMES_ANY_OTHER * (values[others[0]] - usual):
+                text = f"{_verb(sign)} {items.names[best]} far more than for {len(others)} other subjects"
+                return Label(text, "subject", "subject", 1.0, _highest(items, values))
+    items, _, values = views[0]
+    return Label(UNEXPLAINED, items.role, "", np.nan, _highest(items, values))
+
+
+def _proposals(items: _Items, values: Float[ndarray, " item"]) -> Iterator[tuple[float, _Group]]:
+    """The groups that lead their choosing half, each with its Mann-Whitney z-score."""
+    for group in items.groups:
+        covers = items.own is None or (values[items.own] > values[~group.members]).mean() >= _LEAST_AUC
+        leads = group.members[group.choosing][values[group.choosing].argmax()]
+        if covers and leads and (auc := group.auc(values, group.choosing)) >= _LEAST_AUC:
+            inside, outside = ((group.choosing & side).sum() for side in (group.members, ~group.members))
+            yield (auc - 0.5) * (12 * inside * outside / (inside + outside + 1)) ** 0.5, group
+
+
+def _verb(sign: int) -> str:
+    return "fires for" if sign > 0 else "goes negative for"
+
+
+def _highest(items: _Items, values: Float[ndarray, " item"]) -> str:
+    return ", ".join(items.names[n] for n in np.argsort(-values)[:_EXAMPLES])
+
+
+def _topics(prompts: Sequence[Prompt], about: Prompt | None) -> dict[str | None, set[Trait]]:
+    """A subject is tied to itself and to the answers of its facts: Lyon to France, French and Europe."""
+    topics: dict[str | None, set[Trait]] = defaultdict(set)
+    for fact in (prompt.fact for prompt in (*prompts, about) if prompt):
+        topics[fact.subject] |= {("topic", name) for name in (fact.subject, fact.answer) if name}
+    return topics
+
+
+def _subjects(prompts: Sequence[Prompt], borrowed: Sequence[Prompt], about: Prompt | None) -> _Items:
+    traits, rows = _topics(prompts, about), defaultdict(list)
+    for number, prompt in enumerate((*prompts, *borrowed)):
+        name = str(prompt.fact.subject)
+        rows[name].append(number)
+        traits[name] |= {("token", token) for p in prompt.subject if (token := prompt.tokens[p].strip())}
+        if number < len(prompts) and prompt.fact.relation:
+            traits[name].add(("relation", prompt.fact.relation))
+    names = list(rows)
+    if about and about.fact.subject not in rows:  # No label at the subject can cover a fact that has none.
+        return _Items("subject", names, list(rows.values()), [], -1)
+    own = names.index(str(about.fact.subject)) if about else None
+    return _Items("subject", names, list(rows.values()), _groups([traits[n] for n in names], names, own), own)
+
+
+def _facts(prompts: Sequence[Prompt], skipped: int, about: Prompt | None) -> _Items:
+    topics, facts = _topics(prompts, about), [prompt.fact for prompt in (*prompts, about) if prompt]
+    rows = [[n + skipped * (n == len(prompts))] for n in range(len(facts))]
+    traits = [
+        topics[f.subject] | {(name, own) for name in ("relation", "answer") if (own := getattr(f, name))}
+        for f in facts
+    ]
+    own = len(prompts) if about else None
+    names = [f"{fact.subject or fact.prompts[0]} → {fact.answer}" for fact in facts]
+    return _Items("answer", names, rows, _groups(traits, [str(fact.subject) for fact in facts], own), own)
+
+
+def _groups(traits: Sequence[set[Trait]], subjects: Sequence[str], own: int | None) -> list[_Group]:
+    """Each group's subjects go to the two halves in turn, so that the held-out half has only new subjects.
+
+    The fact that is being explained is in the choosing half, because the neurons were found on it.
+    """
+    order = list(dict.fromkeys(subjects if own is None else [subjects[own], *subjects]))
+    groups = []
+    for trait in sorted(set().union(*traits) if own is None else traits[own]):
+        members = np.array([trait in item for item in traits])
+        inside = {subject for subject, member in zip(subjects, members, strict=True) if member}
+        first = {*[s for s in order if s in inside][::2], *[s for s in order[::2] if s not in inside]}
+        choosing = np.array([subject in first for subject in subjects])
+        if all((half & side).any() for half in (choosing, ~choosing) for side in (members, ~members)):
+            groups.append(_Group(trait, members, choosing))
+    return groups
 
 
 def _prompts(model: Model, bank: Sequence[Fact]) -> list[Prompt]:
-    """One wording of each fact, by subject. A causal model's first position says little about its token."""
+    """One wording of each fact, sorted by subject.
+
+    Wordings that open with the subject come last, since a causal model's first position is nearly the same
+    for any token.
+    """
     prompts = []
     for fact in sample([fact for fact in bank if fact.subject], MOST_FACTS, seed=0):
         with suppress(ValueError):
@@ -92,24 +231,43 @@ def _prompts(model: Model, bank: Sequence[Fact]) -> list[Prompt]:
     return sorted(prompts, key=lambda prompt: str(prompt.fact.subject))
 
 
-def _activations(model: Model, prompts: Sequence[Prompt], pairs: Pairs) -> Float[ndarray, "neuron fact role"]:
-    """Means over each role's tokens. Those of all neurons are cached, unless they are too many."""
-    cache, inputs = DiskCache(model), [(p.ids, p.subject, p.answer) for p in prompts]
-    layer, neuron = torch.from_numpy(pairs).T
-    whole = len(prompts) <= room_for(model, 8 * model.n_layers * model.n_neurons)
-    if not prompts:
-        return np.zeros((len(pairs), 0, len(ROLES)))
-    if not whole or (table := cache.recall("bank", inputs)) is None:
-        found = {}
-        for batch in batches(model, sorted(prompts, key=len), "Reading the bank of facts"):
-            reads = {
-                p: [r for own in (p.subject, p.answer[:1]) for r in every_layer(model, own, "neurons")]
-                for p in batch.prompts
-            }
-            outcomes = batch.run((Variant(p, reads=reads[p]) for p in reads), head=False)
-            for prompt, outcome in zip(reads, outcomes, strict=True):
-                means = torch.stack([x.mean(0) for x in outcome.values]).unflatten(0, (len(ROLES), -1)).cpu()
-                found[prompt] = (means if whole else means[:, layer, neuron]).clamp(-6e4, 6e4).half()
-        table = torch.stack([found[prompt] for prompt in prompts])
-        table = cache.keep("bank", inputs, table) if whole else table
-    return (table[:, :, layer, neuron] if whole else table).permute(2, 0, 1).double().numpy()
+def _borrowed(model: Model, prompts: Sequence[Prompt], about: Prompt) -> list[Prompt]:
+    """A few of the bank's wordings asked of the fact's subject, so that only the subject differs."""
+    borrowed: list[Prompt] = []
+    if subject := about.fact.subject:
+        others = {p.fact.relation or p.fact.id: p for p in prompts if p.fact.subject != subject}
+        for prompt in list(others.values())[:_BORROWED_WORDINGS]:
+            with suppress(ValueError):  # a longer subject may not fit
+                borrowed += encode_fact(model, prompt.alone.with_subject(subject))
+    return borrowed
+
+
+def _cached(model: Model, prompts: Sequence[Prompt], pairs: Pairs) -> Float[ndarray, "neuron prompt role"]:
+    """Like `_read`, but all neurons' activations are kept on disk, if they fit in memory."""
+    if len(prompts) > room_for(model, 8 * model.n_layers * model.n_neurons):
+        return _read(model, prompts, pairs)
+    cache, inputs = DiskCache(model), ["peaks", *((p.ids, p.subject, p.answer) for p in prompts)]
+    if (table := cache.recall("bank", inputs)) is None:
+        found = dict(_peaks(model, prompts))
+        table = cache.keep("bank", inputs, torch.stack([found[prompt] for prompt in prompts]))
+    return table[:, :, pairs[:, 0], pairs[:, 1]].permute(2, 0, 1).double().numpy()
+
+
+def _read(model: Model, prompts: Sequence[Prompt], pairs: Pairs) -> Float[ndarray, "neuron prompt role"]:
+    found = {p: own[:, pairs[:, 0], pairs[:, 1]].double().numpy() for p, own in _peaks(model, prompts)}
+    return np.array([found[p] for p in prompts]).reshape(-1, len(ROLES), len(pairs)).transpose(2, 0, 1)
+
+
+def _peaks(model: Model, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, torch.Tensor]]:
+    """Each neuron's largest activation, by size, over each role's tokens. A mean would dilute long names."""
+    for batch in batches(model, sorted(dict.fromkeys(prompts), key=len), "Reading the bank of facts"):
+        reads = {
+            p: [
+                r for own in (p.subject or p.answer, p.answer[:1]) for r in every_layer(model, own, "neurons")
+            ]
+            for p in batch.prompts
+        }
+        outcomes = batch.run((Variant(p, reads=reads[p]) for p in reads), head=False)
+        for prompt, outcome in zip(reads, outcomes, strict=True):
+            peaks = torch.stack([x.gather(0, x.abs().argmax(0, keepdim=True))[0] for x in outcome.values])
+            yield prompt, peaks.unflatten(0, (len(ROLES), -1)).cpu().clamp(-6e4, 6e4).half()

@@ -1,4 +1,4 @@
-"""Which word of a sentence, a reading is about."""
+"""Find the word of a sentence at which activations are to be read."""
 
 import re
 from collections.abc import Sequence

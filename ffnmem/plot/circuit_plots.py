@@ -5,23 +5,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, PathPatch, Rectangle
+from matplotlib.path import Path
 
 from ffnmem.plot.inputs import rows_of
 from ffnmem.plot.theme import BLUE, GREEN, GREY, ORANGE, RED, axes, themed
 
 STAGES = {
-    "subject_neuron": ("Subject's neurons", BLUE),
-    "head": ("Heads", ORANGE),
-    "answer_neuron": ("Answer's neurons", GREEN),
+    "subject_neuron": ("Neurons at the subject", BLUE),
+    "head": ("Attention heads", ORANGE),
+    "answer_neuron": ("Neurons at the answer", GREEN),
 }
-_MOST_EDGES, _LONGEST_TEXT, _NAMED_HEADS = 28, 22, 3
+_MOST_EDGES, _LONGEST_TEXT, _LONGEST_LIST = 24, 20, 10
+_BOX_WIDTH, _BOX_HEIGHT = 0.18, 0.76
+_SUPPORTS: dict[str, Any] = {"color": GREY}
+_OPPOSES: dict[str, Any] = {"color": RED, "linestyle": "--"}
 
 
 def columns(nodes: pd.DataFrame) -> tuple[dict[str, float], list[tuple[float, str, bool]]]:
-    """Where each stage lies, from 0 to 1, and the prompt's stretches of text with their places.
+    """Each stage's horizontal position, from 0 to 1, and the prompt's text in pieces with their positions.
 
-    The subject's last mention and the answer's place are set apart, and marked True.
+    The pieces that hold the subject's last mention and the answer's place are marked True.
     """
     tokens = nodes[nodes["stage"] == "token"].sort_values("position")
     at = nodes.groupby("stage")["position"].first()
@@ -31,11 +37,11 @@ def columns(nodes: pd.DataFrame) -> tuple[dict[str, float], list[tuple[float, st
     )
     parts = np.searchsorted(ends, stretch) + np.searchsorted(ends, stretch, side="right")
     forward = at["subject_neuron"] <= at["answer"]
-    places = (0.02, 0.2, 0.42, 0.74, 0.98) if forward else (0.02, 0.26, 0.58, 0.8, 0.98)
+    places = (0.02, 0.21, 0.41, 0.75, 1.03) if forward else (-0.03, 0.25, 0.59, 0.79, 0.98)
     texts = []
     for part, own in tokens.groupby(parts)["name"]:
         text = " ".join("".join(own.fillna("").astype(str)).split())
-        most = _LONGEST_TEXT if 0 < part < 4 else _LONGEST_TEXT // 2
+        most = _LONGEST_TEXT if 0 < part < 4 else 3 * _LONGEST_TEXT // 4
         texts.append(
             (
                 places[part],
@@ -43,7 +49,7 @@ def columns(nodes: pd.DataFrame) -> tuple[dict[str, float], list[tuple[float, st
                 part not in (0, 2, 4) or (ends[0] == ends[1] and part == 2),
             )
         )
-    stages = {"subject_neuron": 0.2, "head": 0.6, "answer_neuron": 0.88, "answer": 0.74}
+    stages = {"subject_neuron": 0.21, "head": 0.59, "answer_neuron": 0.91, "answer": 0.75}
     return {stage: x if forward else 1 - x for stage, x in stages.items()}, texts
 
 
@@ -55,7 +61,7 @@ def circuit(nodes: Any, edges: pd.DataFrame | None = None, *, ax: Axes | None = 
     """
     if edges is None:
         nodes, edges = getattr(nodes, "nodes", nodes), getattr(nodes, "edges", None)
-    nodes = rows_of(nodes, "circuit(...).nodes", "node", "stage", "layer", "position")
+    nodes = rows_of(nodes, "circuit(...).nodes", "node", "stage", "layer", "place", "position")
     edges = rows_of(edges, "circuit(...).edges", "source", "target", "estimate")
     (x_of, texts), units = columns(nodes), nodes[nodes["stage"] != "token"]
     top = int(units["layer"].max())
@@ -64,47 +70,56 @@ def circuit(nodes: Any, edges: pd.DataFrame | None = None, *, ax: Axes | None = 
     sums = edges.groupby([edges["source"].map(box), edges["target"].map(box)])["estimate"].sum()
     strongest = sums.abs().nlargest(_MOST_EDGES)
     for (source, target), size in strongest[::-1].items():
-        width = 0.3 + 3.2 * (size / max(strongest.max(), 1e-30)) ** 0.5
-        colour = GREY if sums[source, target] > 0 else RED
-        x, y = zip(
-            *((x_of[stage], layer + (stage == "answer") / 2) for stage, layer in (source, target)),
-            strict=True,
-        )
-        ax.plot(x, y, color=colour, linewidth=width, alpha=0.75, zorder=1, solid_capstyle="round")
+        width = 0.3 + 3 * (size / max(strongest.max(), 1e-30)) ** 0.7
+        style = _SUPPORTS if sums[source, target] > 0 else _OPPOSES
+        curve = _curve(x_of, source, target)
+        ax.add_patch(PathPatch(curve, fill=False, linewidth=width, alpha=0.7, zorder=1, **style))
     for (stage, layer), own in units.groupby(["stage", "layer"]):
-        colour = STAGES.get(stage, ("", "black"))[1]
-        style = {"boxstyle": "round,pad=0.18", "facecolor": "white", "edgecolor": colour, "linewidth": 1.1}
-        size, y = (9, layer + 0.5) if stage == "answer" else (7, layer)
-        ax.text(x_of[stage], y, _label(stage, own), ha="center", va="center", size=size, bbox=style, zorder=2)
-    ax.set_xticks([x for x, *_ in texts], [text for _, text, _ in texts], size=8)
-    for label, (*_, marked) in zip(ax.get_xticklabels(), texts, strict=True):
-        label.set_color("black" if marked else GREY)
+        x, label = x_of[stage], _label(str(stage), own)
+        if stage == "answer":
+            frame = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": "black"}
+            ax.text(x, top + 0.4, label, ha="center", va="bottom", size=10, bbox=frame, zorder=3)
+            continue
+        corner = (x - _BOX_WIDTH / 2, layer - _BOX_HEIGHT / 2)
+        ax.add_patch(Rectangle(corner, _BOX_WIDTH, _BOX_HEIGHT, zorder=2, **_box_style(STAGES[stage][1])))
+        ax.text(x, layer, label, ha="center", va="center_baseline", size=7, zorder=3)
+    ax.set_xticks([x for x, *_ in texts], [text for _, text, _ in texts], size=8.5)
+    for tick, (*_, marked) in zip(ax.get_xticklabels(), texts, strict=True):
+        tick.set_color("black" if marked else GREY)
+    for stages in (["subject_neuron"], ["head", "answer_neuron"]):
+        left, right = (end(x_of[stage] for stage in stages) for end in (min, max))
+        ax.axvspan(left - 0.6 * _BOX_WIDTH, right + 0.6 * _BOX_WIDTH, color="#f4f5f6", linewidth=0, zorder=0)
     ax.tick_params(axis="x", length=0)
     ax.set_yticks(range(0, top, 1 + top // 16))
-    ax.set(xlim=(-0.04, 1.04), ylim=(-0.8, top + 1.3), ylabel="Layer", xlabel="Tokens")
-    ax.set_title(
-        f"The circuit that brings {units.loc[units['stage'] == 'answer', 'name'].iloc[0]} from the subject"
-    )
-    handles = [
-        Line2D([], [], marker="s", markerfacecolor="white", color=colour, linestyle="", label=label)
-        for label, colour in STAGES.values()
-    ]
-    handles += [Line2D([], [], color=GREY, label="Supports"), Line2D([], [], color=RED, label="Opposes")]
-    ax.legend(
-        handles=handles,
-        loc="upper center",
-        bbox_to_anchor=(0.5, -0.11 - 0.5 / max(top, 12)),
-        ncols=5,
-        columnspacing=1,
-        handletextpad=0.3,
-    )
+    ax.set(xlim=(-0.07, 1.07), ylim=(-0.8, top + 1.8), ylabel="Layer", xlabel="Position in the prompt")
+    answer = units.loc[units["stage"] == "answer", "name"].iloc[0]
+    ax.set_title(f"How {answer} gets from the subject to the answer's position")
+    handles: list[Any] = [Patch(label=label, **_box_style(colour)) for label, colour in STAGES.values()]
+    for place, label, style in ((1, "Supports the answer", _SUPPORTS), (3, "Opposes it", _OPPOSES)):
+        handles.insert(place, Line2D([], [], label=label, **style))
+    ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, -1.9 / max(top, 12)), ncols=3)
     return ax
 
 
+def _curve(x_of: dict[str, float], source: tuple[str, int], target: tuple[str, int]) -> Path:
+    """A curve between the facing sides of two boxes, so that it passes behind no other box."""
+    (x0, y0), (x1, y1) = ((x_of[stage], layer) for stage, layer in (source, target))
+    half = np.sign(x1 - x0) * _BOX_WIDTH / 2
+    if target[0] == "answer":
+        points = [(x0 + half, y0), (x1 - half / 8, y0), (x1 - half / 8, y0), (x1 - half / 8, y1 + 0.3)]
+    else:
+        points = [(x0 + half, y0), ((x0 + x1) / 2, y0), ((x0 + x1) / 2, y1), (x1 - half, y1)]
+    return Path(points, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4])
+
+
+def _box_style(colour: str) -> dict[str, Any]:
+    return {"facecolor": 0.85 + 0.15 * np.array(to_rgba(colour)), "edgecolor": colour, "linewidth": 0.9}
+
+
 def _label(stage: str, own: pd.DataFrame) -> str:
-    names = own["name"].astype(str).tolist()
-    if stage == "head":
-        return " ".join(names[:_NAMED_HEADS]) + (
-            f" +{len(names) - _NAMED_HEADS}" if len(names) > _NAMED_HEADS else ""
-        )
-    return names[0] if len(names) == 1 else f"{len(names)} neurons"
+    if stage == "answer":
+        return str(own["name"].iloc[0])
+    numbers = ", ".join(map(str, sorted(own["place"].astype(int))))
+    if stage == "head" and len(numbers) <= _LONGEST_LIST:
+        return f"head{'s' * (len(own) > 1)} {numbers}"
+    return f"{len(own)} {'head' if stage == 'head' else 'neuron'}{'s' * (len(own) > 1)}"

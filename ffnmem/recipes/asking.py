@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 from ffnmem.facts.fact import Fact
 from ffnmem.facts.guessing import bundled_match, evident_subject
-from ffnmem.facts.phrases import first_sentence
+from ffnmem.facts.phrases import first_sentence, is_content, words_of
 from ffnmem.facts.replies import first_answer
 from ffnmem.facts.wording import ANSWER_MARK, fill, fill_subject, is_chinese, is_question
 from ffnmem.interventions.generation import NAME_TOKENS, mask_fillings, written
+from ffnmem.interventions.measuring import score
 from ffnmem.model.chat import reply_to
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import first_prompt, own_reply
+from ffnmem.model.prompts import encode_fact, first_prompt, own_reply
 from ffnmem.model.scope import isolated
 
 # A masked model's answer is taken if the geometric mean of its tokens' probabilities reaches this.
 _SURE_ENOUGH = 0.25
+# Any model's own answer is taken only if the whole of it has this probability.
+_LEAST_PROB = 0.05
 _GIVE_ANSWER = "Give the answer with --answer."
 
 
@@ -50,7 +53,7 @@ def fact_for(
     fact, notes = Fact(prompt, placeholder if answer is None else answer, **given), []  # type: ignore[arg-type]
     bundled = bundled_match(prompt, fact.subject)
     if bundled and (answer is None or fact.answer.casefold() == bundled.answer.casefold()):
-        fact = _with_bundled(fact, bundled)
+        fact = _with_bundled(model, fact, bundled)
         taken = f"the answer {bundled.answer}, " if answer is None else ""
         notes.append(
             f"Took {taken}the subject {bundled.subject} and "
@@ -62,6 +65,7 @@ def fact_for(
     own = answer is None and bundled is None
     if own:
         fact = _with_own_answer(model, fact)
+        _check_sure(model, fact)
         if fact.prompt != prompt:
             notes.append(f"Extended the prompt to {fact.prompts[0]!r}, as the model itself goes on.")
         notes.append(
@@ -73,12 +77,15 @@ def fact_for(
     return Asked(fact, tuple(notes), own, said.said if said and said.kind == "other" else None)
 
 
-def _with_bundled(fact: Fact, bundled: Fact) -> Fact:
+def _with_bundled(model: Model, fact: Fact, bundled: Fact) -> Fact:
+    """The bundled fact, with the user's wordings first and without those that the model can't use."""
+
     def sentence(wording: str) -> str:
         return fill(wording.strip(), bundled.answer, bundled.subject).ended
 
     own = set(map(sentence, (fact.prompt, *fact.paraphrases)))
-    others = [wording for wording in bundled.prompts if sentence(wording) not in own]
+    usable = [bundled.prompts[prompt.wording] for prompt in encode_fact(model, bundled)]
+    others = [wording for wording in usable if sentence(wording) not in own]
     return replace(
         bundled,
         prompt=fact.prompt,
@@ -88,11 +95,21 @@ def _with_bundled(fact: Fact, bundled: Fact) -> Fact:
     )
 
 
+def _check_sure(model: Model, fact: Fact) -> None:
+    """Greedy decoding always writes something, so an improbable answer is a guess and not worth a verdict."""
+    row = score(model, replace(fact, paraphrases=())).iloc[0]
+    if row["prob"] < _LEAST_PROB:
+        raise ValueError(
+            f"{model.name} is sure of no answer to {row['prompt']!r}: its best guess, {fact.answer!r}, has "
+            f"probability {row['prob']:.2g}. {_GIVE_ANSWER}"
+        )
+
+
 def _with_own_answer(model: Model, fact: Fact) -> Fact:
     """The fact with the whole name, number or other content words that the model gives."""
     shown = fill_subject(fact.prompt, fact.subject)
     if is_question(fact.prompt) and not model.masked:
-        # With no answer to look for, so that one is found by its form alone.
+        # The placeholder answer is taken out, so that the reply's answer is found by its form alone.
         reply = reply_to(model, replace(fact, origin=replace(fact.first_asked, answers=())), fact.prompt)
         if not reply.said:
             what = "refuses to answer" if reply.kind == "refusal" else "gives no answer to"
@@ -107,16 +124,16 @@ def _with_own_answer(model: Model, fact: Fact) -> Fact:
     (text,) = written(model, [asked], NAME_TOKENS)
     span = first_answer(shown, text)
     lead = text[: span[0]] if span else ""
-    if span is None or (lead.strip() and ANSWER_MARK.search(fact.prompt)):
+    # After "is home to the" or the like, a name answers another question than the user's.
+    strays = any(is_content(word) for word in words_of(lead) - words_of(shown))
+    if span is None or strays or (lead.strip() and ANSWER_MARK.search(fact.prompt)):
         first = first_sentence(text)
         raise ValueError(
-            f"{model.name} puts no answer after {shown!r} that the prompt doesn't hold already: it writes "
-            f"{first!r}. {_GIVE_ANSWER}"
+            f"{model.name} does not follow {shown!r} with an answer: it writes {first!r}. {_GIVE_ANSWER}"
         )
     prompt = fact.prompt.rstrip(" ") + lead.rstrip(" ") if lead.strip() else fact.prompt
     answer = text[slice(*span)]
     if not lead.endswith(" ") and fill(prompt, answer, fact.subject).text.endswith(f" {answer}"):
-        prompt = (
-            prompt if ANSWER_MARK.search(prompt) else prompt.rstrip(" ") + "[Y]"
-        )  # "19" goes on as "1945"
+        # The answer continues the prompt's last word, as "45" does "19".
+        prompt = prompt if ANSWER_MARK.search(prompt) else prompt.rstrip(" ") + "[Y]"
     return replace(fact, prompt=prompt, answer=answer)

@@ -22,7 +22,7 @@ from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.facts.load import load_facts
 from ffnmem.localise.controls import script_of
 from ffnmem.memories.corpus_scan import Search
-from ffnmem.memories.labels import UNEXPLAINED, labels
+from ffnmem.memories.labels import labels
 from ffnmem.memories.triggers import find_triggers, tally_corpus, trigger_table
 from ffnmem.memories.values import project_values
 from ffnmem.model.disk_cache import DiskCache, as_tensor
@@ -36,10 +36,11 @@ from ffnmem.validation import check_count
 
 MOST_CARDS = 200
 _MOVED_TOKENS, _LEAST_CHANGE = 3, 0.0005
-# A projection predicts the measured effect if its tokens are, on average, in this top share of the
-# vocabulary.
+# A value's projection is shown if its top tokens rank, on average, in this top share of the vocabulary when
+# the tokens are ordered by the neuron's measured effect.
 _PREDICTED = 0.05
-# A trigger is strong beside this share of the activation on the fact, and selective beside this many means.
+# Triggers are shown if the best has this share of the neuron's activation on the fact, and this many times
+# its mean activation in the corpus.
 _STRONG, _SELECTIVE = 0.5, 10
 
 
@@ -56,15 +57,10 @@ class Cards:
     values: pd.DataFrame
 
     def __repr__(self) -> str:
-        lines = []
-        for card in self.cards():
-            label = (
-                card["label"]
-                if card["label"] == UNEXPLAINED
-                else f"{card['label']} (held-out AUC {card['auc']:.2f})"
-            )
-            lines.append(f"{card['name']}: {label}")
-        return "\n".join(lines)
+        return "\n".join(
+            f"{card['name']}: {card['label']}" + f" (held-out AUC {card['auc']:.2f})" * bool(card["follows"])
+            for card in self.cards()
+        )
 
     def _repr_html_(self) -> str:
         return template("cards.html").render(cards=self.cards())
@@ -101,8 +97,11 @@ def neuron_cards(
 ) -> Cards:
     """Cards with each neuron's label, its effect on `fact`, its triggers in `corpus` and its value's tokens.
 
-    The label says what the neuron fires for in a `bank` of facts, by default the bundled ones. The effect is
-    that of zeroing or doubling the neuron alone, at every position of the fact's first usable prompt.
+    The label says what the neuron fires for in a `bank` of facts, by default the bundled ones. With a
+    `fact`, it must cover that fact. A `role` column in `neurons`, "subject" or "answer", says where each
+    neuron is read for its label. The effect is that of zeroing or doubling the neuron alone, at every
+    position of the fact's first usable prompt.
+
     `corpus` defaults to the package's own text. In a gated FFN, a neuron that is negative on the fact is
     shown by its most negative triggers.
     """
@@ -120,10 +119,11 @@ def neuron_cards(
         if bank is not None
         else load_facts("bundled", language=script_of(fact) if fact else None)
     )
-    table = table.join(labels(model, pairs, facts)).assign(sign=1.0, projection_holds=True)
+    prompt = first_prompt(model, fact) if fact else None
+    table = table.join(labels(model, pairs, facts, _roles(neurons, table), prompt))
+    table = table.assign(sign=1.0, projection_holds=True)
     texts, peak = None, np.zeros(len(pairs))
-    if fact is not None:
-        prompt = first_prompt(model, fact)
+    if prompt is not None:
         effects, changes = _effects(model, prompt, "neuron", pairs)
         own = read_site(Batch(model, [prompt]), "all")[0][pairs[:, 0], :, pairs[:, 1]].cpu()
         activation = own[:, list(prompt.answer)].mean(1)
@@ -181,6 +181,12 @@ def head_cards(model: Model, heads: Neurons, fact: Fact) -> pd.DataFrame:
     )
 
 
+def _roles(neurons: Neurons, table: pd.DataFrame) -> list[str]:
+    if not (isinstance(neurons, pd.DataFrame) and {"role", *table} <= set(neurons)):
+        return [""] * len(table)
+    return table.merge(neurons.drop_duplicates(list(table)), how="left")["role"].tolist()
+
+
 def _effects(
     model: Model, prompt: Prompt, kind: Kind, pairs: Pairs
 ) -> tuple[pd.DataFrame, Float[Tensor, "unit vocabulary"]]:
@@ -207,9 +213,8 @@ def _effects(
         "falls": [_moved(model, own, -1) for own in moves],
         "rises": [_moved(model, own, 1) for own in moves],
     }
-    return prompt_table([prompt], len(pairs), answer=prompt.fact.answer, **numbers, **tokens), log_probs[
-        1:
-    ] - log_probs[0]
+    table = prompt_table([prompt], len(pairs), answer=prompt.fact.answer, **numbers, **tokens)
+    return table, log_probs[1:] - log_probs[0]
 
 
 def _moved(model: Model, changes: Float[Tensor, " vocabulary"], sign: int) -> str:
@@ -232,7 +237,7 @@ def _predicts(values: pd.DataFrame, raised: Float[Tensor, "neuron vocabulary"]) 
 
 def _looked_up(model: Model, search: Search, corpus: Corpus) -> pd.DataFrame:
     """Triggers from a cached scan of all neurons. Only their own texts are read again, for shading."""
-    if isinstance(corpus, Iterator):  # It can be read only once, so it can't be recognised.
+    if isinstance(corpus, Iterator):  # It can be read only once, so it can't be hashed for the cache.
         return trigger_table(model, search, tally_corpus(model, search, corpus))
     cache, digest, scans = DiskCache(model), xxhash.xxh3_128(), []
     for text in read_corpus(corpus):

@@ -9,21 +9,23 @@ import pandas as pd
 from ffnmem import plot
 from ffnmem.attribution.ranking import attribute
 from ffnmem.facts.corpus import Corpus
-from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.facts.load import load_facts
+from ffnmem.facts.fact import Fact, Facts
 from ffnmem.interventions.activations import Scale
 from ffnmem.interventions.generation import generate
 from ffnmem.localise.chance import against_chance
 from ffnmem.localise.circuits import Circuit
+from ffnmem.localise.sentences import about_circuit
 from ffnmem.localise.verdict import Verdict
 from ffnmem.memories.logit_lens import logit_lens
 from ffnmem.model.language_model import Model
-from ffnmem.recipes.cards import head_cards, neuron_cards
+from ffnmem.recipes.cards import Cards, head_cards, neuron_cards
 from ffnmem.reports.circuit_view import circuit_view, shown_units
 from ffnmem.tracing.causal_trace import trace
 
-SHOWN, SWITCHED, MAPPED, RANDOM_SETS, NOISE_SAMPLES = 10, 20, 1000, 10, 2
-# How many neurons are switched off in turn, to mend a wrong answer.
+# How many neurons get a card, are zeroed for the figure in the text, and are summed in the map.
+SHOWN, SWITCHED, MAPPED = 10, 20, 1000
+RANDOM_SETS, NOISE_SAMPLES = 10, 2
+# The numbers of neurons that are zeroed, one after another, in trying to correct a wrong answer.
 MISTAKEN = (5, 20, 50)
 # Tracing takes a pass for every token, layer and site, so a long prompt is traced by role.
 MOST_TRACED_TOKENS = 16
@@ -46,12 +48,20 @@ class Part:
 
 def verdict_part(verdict: Verdict) -> Part:
     names = ("answers", "labels", "shares", "curves", "peers", "carriers", "summary", "effects")
-    tables = {name: table for name in names if len(table := getattr(verdict, name))} | {
-        "located": verdict.neurons
-    }
+    tables = {name: table for name in names if len(table := getattr(verdict, name))}
     figure = (plot.storage, "shares", "curves") if "shares" in tables else (plot.verdict, "summary")
-    lines = verdict.sentences[1:]
-    return Part("Is the fact stored in the FFN weights?", lines, tables, {"verdict": figure}, printed=lines)
+    text = verdict.sentences[1:]
+    if (verdict.curves["share"] > 1).any():
+        text.append(
+            "A share in the figure passes 100% where the transplant makes the answer likelier than it is in "
+            "its own prompt. Ranges in brackets are 95% intervals."
+        )
+    return Part(
+        "Is the fact stored in the FFN weights?",
+        text,
+        tables | {"located": verdict.neurons},
+        {"verdict": figure},
+    )
 
 
 def circuit_parts(
@@ -62,65 +72,56 @@ def circuit_parts(
     corpus: Corpus | None,
     bank: Facts | None,
 ) -> list[Part]:
-    """The circuit if there is one, and cards for the verdict's neurons. Both draw on one set of cards."""
+    """The circuit if there is one, and cards for the verdict's neurons. One call makes the cards for both."""
     carrying = len(verdict.carriers) > 0
     chosen = (verdict.carriers if carrying else verdict.neurons).drop(columns=["fact", "score"]).head(SHOWN)
-    more = []
+    listed = [chosen.assign(role="subject" if carrying else "")]
     if found:
-        drawn = shown_units(found.nodes, found.edges)
-        for stage, table in (
-            ("subject_neuron", found.subject_neurons),
-            ("answer_neuron", found.answer_neurons),
-        ):
-            own = found.nodes[found.nodes["stage"] == stage]["node"].isin(drawn["node"]).to_numpy()
-            more.append(table.loc[own, list(chosen)])
-    every = neuron_cards(model, pd.concat([chosen, *more]), fact, corpus=corpus, bank=bank)
-    cards = replace(every, neurons=every.neurons.head(len(chosen)))
-    which = "carry it to other subjects" if carrying else "erase it"
-    text = (
-        f"These are the first {len(chosen)} of the neurons that {which}. A label is built on half of a bank "
-        "of facts, and shown only if it holds on the other half."
+        drawn = shown_units(found.nodes, found.edges)["node"]
+        for role, table in (("subject", found.subject_neurons), ("answer", found.answer_neurons)):
+            nodes = found.nodes.loc[found.nodes["stage"] == f"{role}_neuron", "node"]
+            listed.append(table.loc[nodes.isin(drawn).to_numpy(), list(chosen)].assign(role=role))
+    every = neuron_cards(model, pd.concat(listed), fact, corpus=corpus, bank=bank)
+    cards = _cards_part(
+        replace(every, neurons=every.neurons.head(len(chosen))), carrying, printed=bool(found)
     )
-    banked = {other.subject for other in (load_facts("bundled") if bank is None else as_facts(bank))}
-    absent = [
-        f"{fact.subject or 'This fact'} is not in the bank of facts that gives the labels. They only say "
-        "what else each neuron responds to."
-    ] * (fact.subject not in banked)
-    tables = {"cards": cards.neurons, "triggers": cards.triggers, "values": cards.values}
-    parts = [
-        Part(
-            f"Neurons that {which}",
-            [text, *absent],
-            tables,
-            blocks={"card_view": cards._repr_html_()},
-            printed=[*absent, *repr(cards).splitlines()],
-        )
-    ]
-    if found:
-        heads = head_cards(model, found.heads, fact)
-        names = {
-            "circuit_tests": "tests",
-            "nodes": "nodes",
-            "edges": "edges",
-            "subject_neurons": "subject_neurons",
-            "answer_neurons": "answer_neurons",
-        }
-        tables = {name: getattr(found, own) for name, own in names.items()} | {
-            "heads": found.heads.merge(heads.drop(columns="fact"))
-        }
-        view = {"circuit_view": circuit_view(found.nodes, found.edges, every.cards(), heads)}
-        parts.insert(
-            0,
-            Part(
-                "The circuit",
-                found.sentences,
-                tables,
-                {"circuit": (plot.circuit, "nodes", "edges")},
-                view,
-                found.sentences,
-            ),
-        )
-    return parts
+    return [_circuit_part(model, fact, found, every), cards] if found else [cards]
+
+
+def _cards_part(cards: Cards, carrying: bool, *, printed: bool) -> Part:
+    which = "carry the answer to other subjects" if carrying else "erase the answer"
+    text = (
+        "A label says what a neuron fires for in a bank of facts. It is shown only if it covers this fact "
+        "and also holds on subjects or wordings that were not used to choose it."
+    )
+    by_label: dict[str, list[str]] = {}
+    for card in sorted(cards.cards(), key=lambda card: not card["follows"]):
+        by_label.setdefault(card["label"], []).append(card["short"])
+    lines = [f"{', '.join(names)}: {label}" for label, names in by_label.items()]
+    return Part(
+        f"The top {len(cards.neurons)} neurons that {which}",
+        [text],
+        {"cards": cards.neurons, "triggers": cards.triggers, "values": cards.values},
+        blocks={"card_view": cards._repr_html_()},
+        printed=lines * printed,
+    )
+
+
+def _circuit_part(model: Model, fact: Fact, found: Circuit, cards: Cards) -> Part:
+    heads, lines = head_cards(model, found.heads, fact), about_circuit(found.tests, found.heads)
+    tables = {name: getattr(found, name) for name in ("nodes", "edges", "subject_neurons", "answer_neurons")}
+    key = (
+        "These figures are from held-out prompts. To freeze a unit is to keep it at the value that it has "
+        "without the transplant. Head 9.1 is head 1 of layer 9, and 7·24 is neuron 24 of layer 7."
+    )
+    return Part(
+        "The circuit",
+        [" ".join(lines), key],
+        tables | {"circuit_tests": found.tests, "heads": found.heads.merge(heads.drop(columns="fact"))},
+        {"circuit": (plot.circuit, "nodes", "edges")},
+        {"circuit_view": circuit_view(found.nodes, found.edges, cards.cards(), heads)},
+        lines,
+    )
 
 
 def mistake_part(model: Model, fact: Fact, said: str) -> Part:
@@ -130,12 +131,11 @@ def mistake_part(model: Model, fact: Fact, said: str) -> Part:
     mended = [own for own in texts if fact.answer in own["after"][0]]
     row = (mended or texts[-1:])[0].iloc[0]
     text = [
-        f"With the {row['k']} neurons off that most favour “{said}” over “{fact.answer}”, the model "
+        f"After zeroing the {row['k']} neurons that most favour “{said}” over “{fact.answer}”, the model "
         f"writes “{' '.join(row['after'].split())}”.",
-        f"That is the fewest of {', '.join(map(str, MISTAKEN))} that bring the answer in this wording. "
-        "Other wordings and facts were not tried."
+        "Other wordings and other facts were not checked."
         if mended
-        else "Switching off fewer did not bring the answer either.",
+        else f"Zeroing {' or '.join(map(str, MISTAKEN[:-1]))} did not bring the answer either.",
     ]
     tables = {"mistaken_neurons": neurons, "mistake": pd.concat(texts, ignore_index=True)}
     return Part("Why the model says something else", text, tables, printed=text)
@@ -171,7 +171,10 @@ def ablation_part(model: Model, fact: Fact, neurons: pd.DataFrame, seed: int) ->
             f"({random.mean() / before - 1:+z.0%}; from {random.min():.3g} to {random.max():.3g})."
         )
     return Part(
-        "Switching them off", text, {"ablation": table}, {"ablation_curve": (plot.ablation_curve, "ablation")}
+        "Zeroing and doubling those neurons",
+        text,
+        {"ablation": table},
+        {"ablation_curve": (plot.ablation_curve, "ablation")},
     )
 
 
@@ -179,18 +182,19 @@ def trace_part(model: Model, fact: Fact, tokens: int, seed: int) -> Part:
     table = trace(model, fact, samples=NOISE_SAMPLES, by_role=tokens > MOST_TRACED_TOKENS, seed=seed)
     best = table.loc[table.groupby("site")["effect"].idxmax()].set_index("site")
     places = [
-        f"{name} gives back most at {row['token']!r} around layer {row['layer']} ({row['effect']:+.3g})"
+        f"Restoring {name} raises it most at {row['token']!r}, around layer {row['layer']} "
+        f"({row['effect']:+.3g})."
         for name, row in (("the FFN", best.loc["ffn"]), ("attention", best.loc["attention"]))
     ]
     text = (
         f"With noise on the subject ({NOISE_SAMPLES} samples), the probability is "
-        f"{table['prob_corrupted'].iloc[0]:.3g}. Restored to its clean state, {', and '.join(places)}."
+        f"{table['prob_corrupted'].iloc[0]:.3g}. {' '.join(places)}"
     )
     return Part("Causal trace", [text], {"trace": table}, {"trace_map": (plot.trace_map, "trace")})
 
 
 def lens_part(model: Model, fact: Fact, rivals: Sequence[str]) -> Part:
-    """Early layers raise every likely word, so a gain is named only if it is one over `rivals`."""
+    """Early layers raise every likely word, so the largest gain is measured against the `rivals`."""
     text = ["The figure shows the answer's rank when each layer's output goes straight to the model's head."]
     if rivals:
         contests = logit_lens(model, [replace(fact, against=rival, id="") for rival in rivals])

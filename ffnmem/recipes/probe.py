@@ -2,9 +2,11 @@
 
 import base64
 import io
+import logging
 import math
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,19 +16,23 @@ import pandas as pd
 
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact, Facts, as_facts
+from ffnmem.facts.phrases import is_content, phrases, shape_of
+from ffnmem.facts.wording import is_chinese
 from ffnmem.interventions.generation import Refusal, says
 from ffnmem.interventions.measuring import score
 from ffnmem.localise.circuits import Circuit, circuit
+from ffnmem.localise.sentences import about_peers
 from ffnmem.localise.verdict import Verdict
 from ffnmem.localise.verifying import verify
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import check_subject, first_prompt
+from ffnmem.model.prompts import Prompt, check_subject, first_prompt
 from ffnmem.model.scope import isolated
 from ffnmem.progress import progress
 from ffnmem.recipes import parts
 from ffnmem.recipes.parts import Part
 from ffnmem.reports.pages import Section, template
 from ffnmem.runs import manifest
+from ffnmem.runs.notices import held_back
 from ffnmem.runs.run import Run
 
 _OPTIONAL = (
@@ -39,7 +45,7 @@ _RIVALS, _LONGEST_MISTAKE = 3, 40
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Probe:
-    """What `probe` found. It prints as text, shows its figures in a notebook, and saves as a report."""
+    """What `probe` found. It prints as a summary, shows in full in a notebook, and saves as a report."""
 
     fact: Fact
     verdict: Verdict
@@ -59,11 +65,11 @@ class Probe:
 
     def __repr__(self) -> str:
         shown = [
-            "\n".join([part.title, *(f"  {line}" for line in part.printed)])
+            "\n".join([f"{part.title}:", *(f"  {line}" for line in part.printed)])
             for part in self.parts
             if part.printed
         ]
-        return "\n\n".join([*self.findings, *shown])
+        return "\n\n".join(["\n".join(self.findings), *shown])
 
     def _repr_html_(self) -> str:
         return template("probe.html").render(probe=self, draw=self._png)
@@ -71,7 +77,7 @@ class Probe:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the tables, the figures and the report, and return the path of `report.html`."""
         run = Run(folder)
-        run.forget(*_OPTIONAL)  # an earlier probe's, which this one may lack
+        run.forget(*_OPTIONAL)  # An earlier probe may have saved results that this one lacks.
         return run.report(self.title, self.findings, self.add_to(run))
 
     def add_to(self, run: Run, prefix: str = "") -> list[Section]:
@@ -84,9 +90,10 @@ class Probe:
                 run.figure(prefix + name, draw, prefix + first, *(part.tables[table] for table in more))
             for name, block in part.blocks.items():
                 run.html(prefix + name, block)
-            shown = [*part.figures, *part.blocks, *part.tables]
+            shown = [*part.figures, *part.blocks]
             sections.append(Section(part.title, part.text, [prefix + name for name in shown]))
-        return sections
+        text = "These hold the measurements behind the sections above."
+        return [*sections, Section("Tables", text, [prefix + name for name in self.tables])]
 
     def _png(self, draw: Any, *tables: str) -> str:
         figure, buffer = draw(*(self.tables[name] for name in tables)).get_figure(root=True), io.BytesIO()
@@ -113,6 +120,44 @@ def probe(
     """
     if not isinstance(fact, Fact):
         raise ValueError(f"probe takes one Fact, not a {type(fact).__name__}. For many facts, use study.")
+    with _each_warning_once(), progress("Probing", None):
+        prompt = _checked_prompt(model, fact)
+        alone = replace(prompt.alone, against=None)
+        controls = None if controls is None else as_facts(controls)
+        verdict = verify(model, fact, seed=seed, controls=controls, baselines=False)
+        known, routed = (verdict.answers.set_index("question").loc[name] for name in ("known", "routed"))
+        followed = known["answer"] == "yes" and not math.isnan(routed["value"])
+        route = circuit(model, fact, controls=controls, seed=seed) if followed else None
+        found = [
+            parts.verdict_part(verdict),
+            *parts.circuit_parts(model, alone, verdict, route, corpus, controls),
+        ]
+        said = says(model, alone)
+        gives = any(answer.casefold() in said.casefold() for answer in (fact.answer, *fact.aliases))
+        if rival := fact.against or (not gives and _is_rival(said, fact) and said):
+            with suppress(ValueError):  # The model's text may not fit the prompt as an answer.
+                found.insert(1, parts.mistake_part(model, alone, rival))
+        top = parts.neurons_part(model, prompt.alone)
+        found += [top, parts.ablation_part(model, alone, top.tables["neurons"], seed)]
+        if prompt.subject:
+            found.append(parts.trace_part(model, alone, len(prompt), seed))
+        found.append(parts.lens_part(model, alone, list(verdict.peers["answer"].unique()[:_RIVALS])))
+    row = verdict.known.iloc[0]
+    findings = [verdict.sentences[0], _what_it_says(model, row, said, gives, own_answer)]
+    findings += about_peers(verdict.peers) if row["likely"] else []
+    return Probe(fact, verdict, findings, found, manifest.describe_model(model), seed, route)
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Every part encodes the same prompts, and would repeat the same warnings about them."""
+    with held_back() as notices:
+        yield
+    for message in notices.values():
+        logging.getLogger("ffnmem").warning(message)
+
+
+def _checked_prompt(model: Model, fact: Fact) -> Prompt:
     prompt = first_prompt(model, fact)
     if fact.subject is not None:
         prompt.positions("subject")  # refuses a subject that the prompt doesn't name
@@ -121,35 +166,21 @@ def probe(
         raise ValueError(
             f"{model.name} gives {fact.answer[:40]!r} no probability at all. Is that the answer?"
         )
-    alone, controls = replace(prompt.alone, against=None), None if controls is None else as_facts(controls)
-    with progress("Probing", None):
-        verdict, said = verify(model, fact, seed=seed, controls=controls), says(model, alone)
-        known, routed = (verdict.answers.set_index("question").loc[name] for name in ("known", "routed"))
-        followed = known["answer"] == "yes" and not math.isnan(routed["value"])
-        route = circuit(model, fact, controls=controls, seed=seed) if followed else None
-        found = [
-            parts.verdict_part(verdict),
-            *parts.circuit_parts(model, alone, verdict, route, corpus, controls),
-        ]
-        gives = any(answer.casefold() in said.casefold() for answer in (fact.answer, *fact.aliases))
-        rival = fact.against or (
-            "" if gives or isinstance(said, Refusal) or len(said) > _LONGEST_MISTAKE else said
-        )
-        if rival.strip():
-            with suppress(ValueError):  # What the model says may be no text that it can be asked for.
-                found.insert(1, parts.mistake_part(model, alone, rival))
-        top = parts.neurons_part(model, prompt.alone)
-        found += [top, parts.ablation_part(model, alone, top.tables["neurons"], seed)]
-        if prompt.subject:
-            found.append(parts.trace_part(model, alone, len(prompt), seed))
-        found.append(parts.lens_part(model, alone, list(verdict.peers["answer"].unique()[:_RIVALS])))
-    opening = _opening(model, verdict.known.iloc[0], said, gives, own_answer)
-    return Probe(
-        fact, verdict, [verdict.sentences[0], opening], found, manifest.describe_model(model), seed, route
-    )
+    return prompt
 
 
-def _opening(model: Model, row: pd.Series, said: str, gives: bool, own_answer: bool) -> str:
+def _is_rival(said: str, fact: Fact) -> bool:
+    """Whether the model gave another answer of the same form, and did not just go on with the sentence."""
+    if isinstance(said, Refusal) or len(said) > _LONGEST_MISTAKE or said in fact.prompts[0]:
+        return False
+    if is_chinese(said):
+        return is_content(said)
+    found = list(phrases(said, (0, len(said))))
+    whole = len(found) == 1 and found[0][1] == len(said)
+    return whole and shape_of(said[found[0][0] :]) == shape_of(fact.answer)
+
+
+def _what_it_says(model: Model, row: pd.Series, said: str, gives: bool, own_answer: bool) -> str:
     text = " ".join(said.removeprefix("(refuses) ").split())
     if isinstance(said, Refusal):
         return (
@@ -159,4 +190,7 @@ def _opening(model: Model, row: pd.Series, said: str, gives: bool, own_answer: b
     told = f"To “{row['prompt']}”, {model.name} says “{text}”"
     if own_answer:
         return f"{told}. That may be false: the tests ask only where the model's answer comes from."
-    return f"{told}." if gives else f"{told}, and not “{row['answer']}”."
+    if gives:
+        return f"{told}."
+    ahead = " It counts as known because it ranks above the other answers that it was compared with."
+    return f"{told}, and not “{row['answer']}”." + ahead * bool(row["known"] and row["rank"] > 1)

@@ -45,7 +45,7 @@ def study(
     ]
     sections = [Section("What the model knows", knowledge, "known")]
     findings = knowledge
-    run.forget("verdict", "trace", "trace_by_role")  # an earlier study's, which this one may not reach
+    run.forget("verdict", "trace", "trace_by_role")  # An earlier study may have saved these.
     if known:
         verdict = run.table(
             "verdict",
@@ -74,13 +74,13 @@ def study(
 
 
 def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
-    """One answer outside the vocabulary shouldn't stop a study of thousands."""
+    """The facts that the model can take, and a note on the rest, which shouldn't stop a large study."""
     usable, reasons = [], []
     for fact in facts:
         try:
             check_subject(model, first_prompt(model, fact))
             for prompt in encode_fact(model, fact):
-                led_in(model, prompt, 2)  # the longest
+                led_in(model, prompt, 2)  # the longest lead-in must fit too
             usable.append(fact)
         except ValueError as error:
             reasons.append(str(error))

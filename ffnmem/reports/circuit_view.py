@@ -44,7 +44,7 @@ def circuit_view(
         width=_WIDTH,
         height=int(y_of[0] + _ROW * (heights[0] + 1)),
         layers=y_of[y_of.index < top].items(),
-        texts=[(_MARGIN + span * x, text, marked) for x, text, marked in texts],
+        texts=[(min(_MARGIN + span * x, _WIDTH - _MARGIN), text, marked) for x, text, marked in texts],
         units=units.to_dict("records"),
         lines=lines.assign(size=0.4 + 5 * (lines["size"] / max(lines["size"].max(), 1e-30)) ** 0.5).to_dict(
             "records"

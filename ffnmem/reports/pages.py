@@ -38,12 +38,32 @@ def paragraphs(text: str | Iterable[str]) -> list[str]:
 
 def render(context: dict[str, Any]) -> tuple[str, str]:
     """The README and the page."""
+    sections = [own | {"exhibits": list(map(_tidied, own["exhibits"]))} for own in context["sections"]]
+    context = context | {"sections": sections, "provenance": _grouped(context["provenance"])}
     script = template("page.js").render()
     page = template("report.html").render(
         context, script=script, script_hash=as_base64(hashlib.sha256(script.encode()).digest())
     )
     readme = template("README.md").render(context, signature=SIGNATURE, limit=README_ROWS)
     return readme, page.replace("/* font */", _font_face(page), 1)
+
+
+def _tidied(exhibit: dict[str, Any]) -> dict[str, Any]:
+    """A table without the columns that are empty in every row shown."""
+    rows = exhibit.get("rows", ())
+    kept = [n for n in range(len(rows[0])) if any(_cell(row[n]) for row in rows)] if rows else []
+    if not kept:
+        return exhibit
+    columns, *rows = ([row[n] for n in kept] for row in (exhibit["columns"], *rows))
+    return exhibit | {"columns": columns, "rows": rows}
+
+
+def _grouped(provenance: list[list[str]]) -> list[list[str]]:
+    """Results with the same verb, model, inputs and options share a row."""
+    names: dict[tuple[str, ...], list[str]] = {}
+    for name, *origin in provenance:
+        names.setdefault(tuple(origin), []).append(name)
+    return [[", ".join(own), *origin] for origin, own in names.items()]
 
 
 def _cell(value: Any) -> str:

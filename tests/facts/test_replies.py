@@ -98,7 +98,7 @@ def test_only_the_same_question_matches_a_bundled_fact(prompt, name):
         ("What is the capital of New Mexico?", "New Mexico"),
         ("The Bank of England was founded in", "Bank of England"),
         ("Lyon is to France as Milan is to", None),
-        ("The opposite of hot is", None),
+        ("The opposite of hot is", "hot"),
     ],
 )
 def test_a_subject_is_taken_only_where_it_is_evident(prompt, subject):

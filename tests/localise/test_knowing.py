@@ -65,3 +65,10 @@ def test_the_prompts_run_for_a_fact_do_not_grow_with_its_relations_answers(tiny,
     ffnmem.knows(tiny("gpt2"), books, controls=books)
     # The fact's own prompt, eight other subjects and at most four rivals
     assert 9 * len(books) < sum(counts) <= 13 * len(books)
+
+
+def test_without_related_facts_an_answer_must_beat_the_models_other_answers(real):
+    facts = [Fact("[X] is a car maker from", answer, subject="Toyota") for answer in ("Japan", "China")]
+    table = ffnmem.knows(real("distilbert/distilgpt2"), facts, controls=Fact("Water is", "wet"))
+    assert table["prediction"].tolist() == ["the", "the"]
+    assert table[["likely", "beaten_by"]].to_numpy().tolist() == [[True, ""], [False, "Japan"]]

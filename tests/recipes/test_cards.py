@@ -1,5 +1,6 @@
 import html
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,8 @@ import pytest
 
 import ffnmem
 from ffnmem import Fact
+from ffnmem.memories import labels
+from ffnmem.model.prompts import first_prompt
 from tests import planted
 
 FACT = Fact("The <i>capital</i> of France is", "Paris")
@@ -73,12 +76,14 @@ def test_labels_name_the_planted_subject_and_seldom_hold_for_noise(made):
         {(planted.LAYER, n) for n in range(256)} - {p for f in planted.FACTS for p in planted.neurons(f)}
     )
     own = [planted.neurons(fact)[0] for fact in planted.FACTS[::15]]
-    table = ffnmem.neuron_cards(
-        model, own, planted.FACTS[0], bank=planted.FACTS, corpus=["Farmer Ada"]
-    ).neurons
-    assert table["label"].tolist() == [
-        f"is highest for the subject {f.subject}, at the subject" for f in planted.FACTS[::15]
-    ]
+    options = {"bank": planted.FACTS, "corpus": ["Farmer Ada"]}
+    at_subject = pd.DataFrame(own, columns=["layer", "neuron"]).assign(role="subject")
+    found = ffnmem.neuron_cards(model, at_subject, **options).neurons["label"]
+    for label, fact in zip(found, planted.FACTS[::15], strict=True):
+        assert label.startswith(f"fires for {fact.subject} far more than")
+    # On one fact's cards, other subjects' neurons get no label, which would only mislead.
+    table = ffnmem.neuron_cards(model, at_subject, planted.FACTS[0], **options).neurons
+    assert table["label"].tolist() == [found[0]] + ["unexplained"] * (len(own) - 1)
     assert table["falls"][0].startswith("'apples' -")
     # With subjects, relations and answers dealt at random, no group means anything.
     rng = np.random.default_rng(0)
@@ -94,6 +99,30 @@ def test_labels_name_the_planted_subject_and_seldom_hold_for_noise(made):
     ]
     noise = ffnmem.neuron_cards(model, idle, bank=dealt, corpus=["Farmer Ada"]).neurons
     assert (noise["label"] == "unexplained").mean() > 0.85
+
+
+def test_a_label_is_found_at_its_role_and_must_hold_on_other_subjects(tiny, monkeypatch):
+    bank = [replace(fact, paraphrases=()) for fact in ffnmem.load_facts("bundled", language="en")]
+    french = {"France", *(fact.subject for fact in bank if fact.answer == "France")}
+
+    def activations(model, prompts, pairs):
+        """Neuron 0 fires at French subjects, 1 at the answers of capitals, and 2 at France and Peru."""
+        rows = [
+            [[f.subject in french, 0], [0, f.relation == "capital"], [f.subject in ("France", "Peru"), 0]]
+            for f in (prompt.fact for prompt in prompts)
+        ]
+        return np.swapaxes(rows, 0, 1) + np.random.default_rng(0).normal(0, 0.02, (3, len(rows), 2))
+
+    for name in ("_cached", "_read"):
+        monkeypatch.setattr(labels, name, activations)
+    model = tiny("gpt2")
+    about = first_prompt(model, bank[0])
+    found = labels.labels(model, np.array(PAIRS[:3]), bank, [""] * 3, about)["label"].tolist()
+    assert re.match("fires for subjects tied to (France|French), such as", found[0])
+    assert found[1:] == ["fires for facts of the relation capital", "unexplained"]
+    assert (
+        labels.labels(model, np.array(PAIRS[:3]), bank, ["subject"] * 3, about)["label"][1] == "unexplained"
+    )
 
 
 def test_a_projection_is_shown_only_where_it_predicts_the_measured_effect(tiny):

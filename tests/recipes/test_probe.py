@@ -1,8 +1,10 @@
+import re
 from dataclasses import replace
 
 import pytest
 
 import ffnmem
+from ffnmem.localise.sentences import about_circuit
 from tests import planted
 from tests.browser import needs_chromium, visit
 
@@ -31,13 +33,17 @@ def probe(made):
     return ffnmem.probe(made("planted"), planted.FACTS[0], controls=planted.FACTS)
 
 
+@pytest.fixture(scope="module")
+def page(probe, tmp_path_factory):
+    return probe.save(tmp_path_factory.mktemp("probe"))
+
+
 def test_a_probe_leads_with_the_verdict_and_lists_its_neurons(probe):
     lines = repr(probe).splitlines()
     assert lines[0].startswith("Yes. The FFNs at Farmer Ada carry")
     for layer, neuron in planted.neurons(planted.FACTS[0]):
-        assert any(
-            f"Layer {layer}, neuron {neuron}: is highest for the subject Farmer Ada" in line for line in lines
-        )
+        assert any(f"{layer}·{neuron}" in line and "fires for Farmer Ada" in line for line in lines)
+    assert sum(1 + len(line) // 100 for line in lines) <= 20
     assert "correct" not in repr(probe)
     assert "led by 2.0" in repr(probe)
     head = probe.tables["heads"].iloc[0]
@@ -46,13 +52,39 @@ def test_a_probe_leads_with_the_verdict_and_lists_its_neurons(probe):
     assert "from attention of layer 2" in lens.text[-1]
 
 
+def test_the_page_keeps_its_tables_for_the_end_and_shows_no_empty_column(probe, page):
+    top, tables = page.read_text("utf-8").split("<h2>Tables</h2>")
+    assert "<table" not in top
+    assert probe.tables["labels"]["rival"].isna().all()
+    assert "<button>label</button>" in tables
+    assert "<button>rival</button>" not in tables
+
+
+def test_a_faint_answer_gets_no_verdict_and_no_shares(probe):
+    faint = replace(probe.verdict, known=probe.verdict.known.assign(prob=6e-5))
+    assert faint.stored["stored"][0] == "unclear"
+    assert "too faint" in faint.sentences[0]
+    assert "%" not in repr(faint)
+
+
+def test_a_transplant_that_overshoots_is_said_to_carry_all(probe):
+    moved = probe.verdict.transplants
+    verdict = replace(probe.verdict, transplants=moved.assign(prob_source=moved["prob_source"] / 8))
+    assert verdict.answers.set_index("question")["value"]["beyond_name"] > 3
+    assert "moves all of that answer" in verdict.sentences[0]
+    circuit = about_circuit(
+        probe.circuit.tests.assign(value=5.5).query("choice != 'all'"), probe.circuit.heads
+    )
+    assert max(map(int, re.findall(r"(\d+)%", " ".join([repr(verdict), *circuit])))) <= 100
+
+
 @needs_chromium
-def test_the_circuit_responds_in_a_browser(probe, tmp_path):
-    seen = visit(probe.save(tmp_path / "run"), tmp_path, CLICKS)
+def test_the_circuit_responds_in_a_browser(page, tmp_path):
+    seen = visit(page, tmp_path, CLICKS)
     ((head,), (neuron,)) = seen["head"], seen["neuron"]
     assert seen["before"] == 0
     assert "Layer 2, head 0" in head
-    assert "is highest for the subject Farmer Ada" in neuron
+    assert "fires for Farmer Ada" in neuron
     assert "exact" in seen["effect"]
     assert seen["every"] > seen["lines"] == 1 < seen["units"] <= 3
 
@@ -63,3 +95,4 @@ def test_a_wrong_answer_is_followed_up_with_generated_text(made):
     assert "says “apples" in probe.findings[1]
     assert "and not “figs”" in probe.findings[1]
     assert probe.circuit is None
+    assert "favour “apples” over “figs”" in repr(probe)

@@ -15,10 +15,10 @@ from ffnmem.plot.theme import BLUE, GREEN, GREY, ORANGE, RED, axes, themed
 
 STAGES = {
     "subject_neuron": ("Neurons at the subject", BLUE),
-    "head": ("Attention heads", ORANGE),
+    "head": ("Attention heads (layer.head)", ORANGE),
     "answer_neuron": ("Neurons at the answer", GREEN),
 }
-_MOST_EDGES, _LONGEST_TEXT, _LONGEST_LIST = 24, 20, 10
+_MOST_EDGES, _LONGEST_TEXT, _NAMED_HEADS = 24, 20, 2
 _BOX_WIDTH, _BOX_HEIGHT = 0.18, 0.76
 _SUPPORTS: dict[str, Any] = {"color": GREY}
 _OPPOSES: dict[str, Any] = {"color": RED, "linestyle": "--"}
@@ -61,7 +61,7 @@ def circuit(nodes: Any, edges: pd.DataFrame | None = None, *, ax: Axes | None = 
     """
     if edges is None:
         nodes, edges = getattr(nodes, "nodes", nodes), getattr(nodes, "edges", None)
-    nodes = rows_of(nodes, "circuit(...).nodes", "node", "stage", "layer", "place", "position")
+    nodes = rows_of(nodes, "circuit(...).nodes", "node", "stage", "layer", "position")
     edges = rows_of(edges, "circuit(...).edges", "source", "target", "estimate")
     (x_of, texts), units = columns(nodes), nodes[nodes["stage"] != "token"]
     top = int(units["layer"].max())
@@ -117,9 +117,9 @@ def _box_style(colour: str) -> dict[str, Any]:
 
 
 def _label(stage: str, own: pd.DataFrame) -> str:
-    if stage == "answer":
-        return str(own["name"].iloc[0])
-    numbers = ", ".join(map(str, sorted(own["place"].astype(int))))
-    if stage == "head" and len(numbers) <= _LONGEST_LIST:
-        return f"head{'s' * (len(own) > 1)} {numbers}"
-    return f"{len(own)} {'head' if stage == 'head' else 'neuron'}{'s' * (len(own) > 1)}"
+    names = own["name"].astype(str).tolist()
+    if stage == "head":
+        return ", ".join(names[:_NAMED_HEADS]) + f" +{len(names) - _NAMED_HEADS}" * (
+            len(names) > _NAMED_HEADS
+        )
+    return names[0] if stage == "answer" else f"{len(names)} neuron{'s' * (len(names) > 1)}"

@@ -22,6 +22,46 @@ SETTINGS = {
 CHECKED_NEURONS = 10
 CHECK_FACTS = 4
 LENGTH = 128
+# A layer counts only if this many of its neurons agree. With two or three, a p-value hangs on single cases.
+FEWEST_AGREEING = 10
+EXAMPLE_LAYERS = 3
+CORPORA = {"en": "WikiText-2 (Merity et al. 2016)", "zh": "CMRC 2018 (Cui et al. 2019)"}
+
+QUESTION = (
+    "Geva et al. (2021) read an FFN neuron as a memory. Its key detects a pattern in the text, and its value "
+    "promotes the token that this pattern calls for. If so, the token that a value promotes most should be "
+    "the right prediction where its neuron fires most. How often do key and value agree like this?"
+)
+EXAMPLES = (
+    f"Each table shows two neurons from each of the top {EXAMPLE_LAYERS} layers. One is the agreeing neuron "
+    "that fires most strongly. The other is drawn at random from those that don't agree, and so is the "
+    "typical case. Only a few tokens of each trigger are shown, and the model saw the whole passage. "
+    "For BERT, the token to predict is shown in its place, although it was masked."
+)
+COMPOSITION = (
+    "We read the FFN's whole output as we read a value, and compare its top token with those of the neurons "
+    "that fire, which are those with an activation above zero. The strongest neuron has the largest product "
+    "of activation and value norm. Geva et al. found no matching neuron in at least 68% of their examples."
+)
+READINGS = (
+    f"We raised the activation of {CHECKED_NEURONS} random neurons of each layer by 1, one at a time, at the "
+    f"answers of {CHECK_FACTS} bundled facts. If the reading of a value is right, its ten promoted tokens "
+    "become likelier. By chance half of them would."
+)
+METHOD = (
+    "A neuron's trigger is the place in the corpus where it fires most. The token to predict there is the "
+    "next token for gpt2. For BERT every seventh token is masked, and it is the token under the mask. Chance "
+    "is the mean agreement over all shuffles of a layer's values. A layer is clearly above chance if at "
+    f"least {FEWEST_AGREEING} of its neurons agree, and a binomial test gives p < 0.05 after Bonferroni's "
+    "correction."
+)
+LIMITS = (
+    "Geva et al. report almost no agreement in the lower layers and 3.5% at the top of a 16-layer model, "
+    "with a corpus of 100 million tokens. Our corpora are far smaller, so many keys never meet the pattern "
+    "that fires them most. The test is strict, since only the single top token counts. It also reads a value "
+    "as if it went straight to the output, so it misses values that only later layers read. The intervals "
+    "treat neurons and positions as independent."
+)
 
 
 def token_ids(model: Model, text: str) -> list[int]:
@@ -38,20 +78,21 @@ def next_tokens(model: Model, corpus: list[str], triggers: pd.DataFrame) -> np.n
 
 @ffnmem.splits()
 def masked_triggers(model: Model, corpus: list[str]) -> pd.DataFrame:
-    """The token under the mask at which each neuron fires most."""
+    """The mask at which each neuron fires most: the token under it, and the few tokens around it."""
     best = np.full((model.n_layers, model.n_neurons), -np.inf)
-    hidden = np.full(best.shape, -1)
+    hidden, trigger = np.full(best.shape, -1), np.full(best.shape, "", dtype=object)
 
     def keep(passage: Any, activations: torch.Tensor) -> None:
         value, where = (part.numpy() for part in activations.max(1))
         better = value > best
         best[better], hidden[better] = value[better], np.take(passage.targets, where[better])
+        around = ["".join(passage.tokens[max(at - 3, 1) : at + 3]) for at in passage.answer]
+        trigger[better] = np.take(around, where[better])
 
     passages = [p for p in ffnmem.tokenize(model, corpus, length=LENGTH, predict=True) if p.answer]
     ffnmem.hidden_states(model, passages, at="answer", each=keep)
-    return pd.DataFrame(
-        {"unit": np.arange(best.size), "activation": best.ravel(), "token_id": hidden.ravel()}
-    )
+    columns = {"activation": best, "token_id": hidden, "trigger": trigger}
+    return pd.DataFrame({"unit": np.arange(best.size), **{name: x.ravel() for name, x in columns.items()}})
 
 
 @ffnmem.splits(whole=True)
@@ -120,42 +161,70 @@ def rises(checked: pd.DataFrame) -> dict[str, float]:
     return bounded | {"share_rising": checked["share_rising"].mean()}
 
 
-def measure(study: Study, name: str) -> tuple[pd.DataFrame, str]:
-    """One row a layer, and a sentence on the sample."""
+def triggers_of(study: Study, name: str, model: Model, corpus: list[str]) -> pd.DataFrame:
+    """Each neuron's strongest `trigger` in a few words, and the `token_id` that is to be predicted there."""
+    if model.masked:
+        found = study.run.table(f"{name} triggers", masked_triggers, model, corpus)
+        found = found.loc[found.groupby("unit")["activation"].idxmax()]
+    else:
+        found = study.run.table(f"{name} triggers", ffnmem.find_triggers, model, None, corpus, top_k=1)
+        words = [" ".join(row.context[: row.end].split()[-3:]) for row in found.itertuples()]
+        found = found.assign(token_id=next_tokens(model, corpus, found), trigger=words)
+    layer, neuron = np.divmod(np.arange(len(found)), model.n_neurons)
+    return (
+        found[["activation", "trigger", "token_id"]].assign(layer=layer, neuron=neuron).reset_index(drop=True)
+    )
+
+
+def examples_of(model: Model, neurons: pd.DataFrame, corpus: list[str]) -> pd.DataFrame:
+    """From each of the top layers: the agreeing neuron that fires most, and a random one of the others."""
+    top = neurons[(neurons["layer"] >= model.n_layers - EXAMPLE_LAYERS) & (neurons["token_id"] >= 0)]
+    agreeing = top[top["agrees"]].sort_values("activation").groupby("layer").tail(1).sort_values("layer")
+    rows = pd.concat([agreeing, top[~top["agrees"]].groupby("layer").sample(random_state=0)])
+    values = ffnmem.project_values(model, rows[["layer", "neuron"]], top_k=4, corpus=corpus)
+    promoted = values.groupby(["layer", "neuron"])["token"].agg(lambda tokens: " ".join("“" + tokens + "”"))
+    columns = {
+        "agrees": np.where(rows["agrees"], "yes", "no"),
+        "strongest trigger": rows["trigger"],
+        "token to predict": [model.bridge.tokenizer.decode([token]).strip() for token in rows["token_id"]],
+    }
+    shown = rows[["layer", "neuron"]].assign(**columns)
+    return shown.join(promoted.rename("the value promotes"), on=["layer", "neuron"])
+
+
+def measure(study: Study, name: str) -> tuple[pd.DataFrame, pd.DataFrame, str]:
+    """One row a layer, some example neurons, and a sentence on the sample."""
     source, language, scanned, sampled = SETTINGS[name]
     model, short = study.model(name), name.partition("/")[2]
     corpus, table = study.corpus(source, language=language, limit=scanned), study.run.table
     sample = corpus[:sampled]
-    if model.masked:
-        found = table(f"{short} triggers", masked_triggers, model, corpus)
-        targets = found.loc[found.groupby("unit")["activation"].idxmax(), "token_id"].to_numpy()
-    else:
-        found = table(f"{short} triggers", ffnmem.find_triggers, model, None, corpus, top_k=1)
-        targets = next_tokens(model, corpus, found)
     values = table(f"{short} values", ffnmem.project_values, model, None, top_k=1, corpus=sample)
+    neurons = triggers_of(study, short, model, corpus).assign(top=values["token_id"])
+    neurons["agrees"] = neurons["top"] == neurons["token_id"]
     tops = values["token_id"].to_numpy().reshape(model.n_layers, -1)
     predicted = table(f"{short} predictions", predictions, model, sample, tops)
     facts = study.facts(language=language, limit=CHECK_FACTS)
     checked = table(f"{short} readings", readings_checked, model, facts, sample)
 
     rows = []
-    for layer, (top, target) in enumerate(zip(tops, targets.reshape(tops.shape), strict=True)):
-        own = predicted[predicted["layer"] == layer]
-        shares = [pd.Series(tokens).value_counts(normalize=True) for tokens in (top, target)]
-        chance = (shares[0] * shares[1]).sum()
-        p_value = binomtest(int((top == target).sum()), len(top), chance, alternative="greater").pvalue
+    for layer, own in neurons.groupby("layer"):
+        outputs = predicted[predicted["layer"] == layer]
+        shares = [own[column].value_counts(normalize=True) for column in ("top", "token_id")]
+        chance, agreeing = (shares[0] * shares[1]).sum(), int(own["agrees"].sum())
         rows.append(
-            {"model": short, "layer": layer}
-            | with_interval(top == target, "agreement")
-            | {"chance": chance, "p_value": p_value}
-            | with_interval(own["none"].to_numpy(), "none")
-            | own[["none_by_chance", "strongest", "firing"]].mean().to_dict()
+            {"model": short, "layer": layer, "neurons": len(own), "agreeing": agreeing}
+            | with_interval(own["agrees"].to_numpy(), "agreement")
+            | {"chance": chance, "p_value": binomtest(agreeing, len(own), chance, "greater").pvalue}
+            | with_interval(outputs["none"].to_numpy(), "none")
+            | outputs[["none_by_chance", "strongest", "firing"]].mean().to_dict()
             | rises(checked[checked["layer"] == layer])
         )
     tokens = sum(len(token_ids(model, text)) for text in corpus)
-    origin = source.partition("/")[0]
-    about = f"{short}: {tokens:,} tokens of {origin}, and predictions at {len(own):,} positions."
-    return pd.DataFrame(rows), about
+    about = (
+        f"{short} read {tokens:,} tokens of {CORPORA[language]}, and its FFNs' outputs were compared with "
+        f"their neurons at {len(outputs):,} positions."
+    )
+    return pd.DataFrame(rows), examples_of(model, neurons, sample), about
 
 
 @themed
@@ -163,7 +232,7 @@ def by_layer(
     table: pd.DataFrame, curves: dict[str, str], title: str, label: str, scale: float = 100
 ) -> Figure:
     """A panel for each model. The first curve is the measure and the second its baseline."""
-    figure, panels = plt.subplots(1, table["model"].nunique(), figsize=(8.4, 3.4), sharey=True)
+    figure, panels = plt.subplots(1, table["model"].nunique(), figsize=(6.6, 3.2), sharey=True)
     for ax, (model, rows) in zip(panels, table.groupby("model", sort=False), strict=True):
         for (column, name), colour, marker in zip(curves.items(), (BLUE, GREY, RED), "os^", strict=False):
             ax.plot(
@@ -175,77 +244,92 @@ def by_layer(
         ax.set(title=model, xlabel="Layer", xticks=rows["layer"])
         ax.grid(axis="y")
     panels[0].set_ylabel(label)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(curves))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(title)
     return figure
 
 
-def finding(rows: pd.DataFrame) -> str:
-    peak, above = rows.loc[rows["agreement"].idxmax()], (rows["p_value"] < 0.05 / len(rows)).sum()
-    lower, upper = (part.mean() for part in np.array_split(rows["agreement"].to_numpy(), 2))
+def draw(run: ffnmem.Run, table: pd.DataFrame) -> None:
+    curves = {"agreement": "Measured (95% interval)", "chance": "Chance: values shuffled within the layer"}
+    title = "Neurons whose value promotes the token that their trigger calls for"
+    run.figure("agreement", by_layer(table, curves, title, "Share of the layer's neurons (%)"))
+    curves = {
+        "none": "Matches no firing neuron (95% interval)",
+        "none_by_chance": "The same, with another position's neurons",
+        "strongest": "Matches the strongest neuron",
+    }
+    title = "Is the FFN's top token also the top token of one of its neurons?"
+    run.figure("composition", by_layer(table, curves, title, "Share of positions (%)"))
+    curves = {"rise": "project_values (95% interval)", "rise_bare": "Value × unembedding matrix"}
+    title = "Rise of a value's ten promoted tokens when its neuron is raised by 1"
+    run.figure("readings", by_layer(table, curves, title, "Rise in log-probability (nats)", scale=1))
+
+
+def above_chance(rows: pd.DataFrame) -> pd.DataFrame:
+    layers = rows["layer"].nunique()
+    return rows[(rows["p_value"] < 0.05 / layers) & (rows["agreeing"] >= FEWEST_AGREEING)]
+
+
+def agreement(rows: pd.DataFrame) -> str:
+    peak, lower = rows.loc[rows["agreement"].idxmax()], rows[: len(rows) // 2]
+    clear = above_chance(rows)
+    layers = f"layers {', '.join(map(str, clear['layer']))}" if len(clear) else "no layer"
     return (
-        f"{peak['model']}: key and value agree beyond chance in {above} of {len(rows)} layers. Agreement is "
-        f"{lower:.2%} in the lower half of the layers and {upper:.2%} in the upper, and peaks at "
-        f"{peak['agreement']:.1%} in layer {peak['layer']} (chance: {peak['chance']:.2%}). A layer's "
-        f"prediction is none of its firing neurons' at {rows['none'].min():.0%} to {rows['none'].max():.0%} "
-        f"of positions, depending on the layer (by chance: {rows['none_by_chance'].min():.0%} to "
-        f"{rows['none_by_chance'].max():.0%}), and that of its strongest neuron at "
-        f"{rows['strongest'].mean():.0%} on average."
+        f"In {peak['model']}, agreement peaks in layer {peak['layer']}, with {peak['agreeing']} of "
+        f"{peak['neurons']:,} neurons ({peak['agreement']:.1%}, where chance gives {peak['chance']:.2%}). It "
+        f"is clearly above chance in {layers}. In the lower {len(lower)} layers together, "
+        f"{lower['agreeing'].sum()} of {lower['neurons'].sum():,} neurons agree."
+    )
+
+
+def composition(rows: pd.DataFrame) -> str:
+    return (
+        f"In {rows['model'].iloc[0]}, the FFN's top token is that of no firing neuron at "
+        f"{rows['none'].min():.0%} to {rows['none'].max():.0%} of positions, depending on the layer. With "
+        f"another position's neurons it would be {rows['none_by_chance'].min():.0%} to "
+        f"{rows['none_by_chance'].max():.0%}. It is the top token of the strongest neuron at "
+        f"{rows['strongest'].mean():.0%} of positions."
+    )
+
+
+def readings(rows: pd.DataFrame) -> str:
+    rising = rows["share_rising"]
+    return (
+        f"In {rows['model'].iloc[0]}, {rising.mean():.0%} of the promoted tokens become likelier: "
+        f"{rising.iloc[0]:.0%} in the first layer and {rising.iloc[-1]:.0%} in the last. They rise by "
+        f"{rows['rise'].mean():.3f} nats on average. Tokens read by simply multiplying the value with the "
+        f"unembedding matrix rise by {rows['rise_bare'].mean():.3f}."
     )
 
 
 def main(study: Study) -> None:
-    tables, samples = zip(*(measure(study, name) for name in SETTINGS), strict=True)
+    tables, examples, samples = zip(*(measure(study, name) for name in SETTINGS), strict=True)
     table, run = pd.concat(tables, ignore_index=True), study.run
-    run.save("layers", table[[name for name in table if not name.endswith(("_low", "_high"))]], summary=True)
-    curves = {"agreement": "Agreement (95% interval)", "chance": "Values shuffled within the layer"}
-    title = "How often is a value's top token the one to be predicted at its key's top trigger?"
-    run.figure("agreement", by_layer(table, curves, title, "Neurons (%)"))
-    curves = {
-        "none": "No firing neuron's (95% interval)",
-        "none_by_chance": "The same, with another position's neurons",
-        "strongest": "The strongest neuron's",
-    }
-    run.figure(
-        "composition", by_layer(table, curves, "Whose top token does the FFN predict?", "Positions (%)")
+    names = list(table["model"].unique())
+    counts = table.assign(**{"by chance": table["chance"] * table["neurons"]})
+    counts = counts.pivot_table(["agreeing", "by chance"], "layer", "model", sort=False).round(2)
+    counts.columns = [f"{model}, {measure}" for measure, model in counts.columns]
+    run.save("agreeing", counts.reset_index(), summary=True)
+    for name, rows in zip(names, examples, strict=True):
+        run.save(f"{name} examples", rows.reset_index(drop=True), summary=True)
+    draw(run, table)
+    best, clear = table["agreement"].max(), above_chance(table)["layer"]
+    where = f"only from layer {clear.min()} up, of {table['layer'].nunique()}" if len(clear) else "nowhere"
+    answer = (
+        f"{'Rarely' if best < 0.1 else 'Often'}. In {' and '.join(names)}, at most {best:.1%} of a layer's "
+        f"neurons agree. Agreement is clearly above chance {where}."
     )
-    curves = {"rise": "project_values (95% interval)", "rise_bare": "Bare product with the unembedding"}
-    title = "Rise of a value's ten promoted tokens when its neuron is raised by 1"
-    run.figure("readings", by_layer(table, curves, title, "Rise in log-probability (nats)", scale=1))
-
-    checks = [
-        f"{model}: {rows['share_rising'].mean():.0%} of the promoted tokens rise "
-        f"({rows['share_rising'].iloc[0]:.0%} in the first layer, {rows['share_rising'].iloc[-1]:.0%} in "
-        f"the last), by {rows['rise'].mean():.3f} nats on average, against {rows['rise_bare'].mean():.3f} "
-        "for those of the bare product."
-        for model, rows in table.groupby("model", sort=False)
-    ]
-    agreement = (
-        "A neuron agrees when the top token of its value is the token to be predicted at its strongest "
-        "trigger: the next token for gpt2, and for BERT the token under the mask, with every seventh token "
-        "masked. Chance is the exact mean over all shuffles of a layer's values, and a layer is beyond it "
-        "if a binomial test gives p < 0.05 after Bonferroni's correction. Geva et al. (2021) report near 0 "
-        "in the lower layers and 3.5% at the top of a 16-layer model, with a corpus of 100 million tokens. "
-        "Ours is far smaller, so many keys never meet what fires them most."
-    )
-    composition = (
-        "The FFN's whole output is read as a value is, and its top token compared with the top tokens of "
-        "the neurons whose activation is above zero. The strongest neuron is the one with the largest "
-        "activation × norm of its value. Geva et al. report that no neuron matches in at least 68% of "
-        "examples. Intervals treat positions as independent."
-    )
-    readings = (
-        f"{CHECKED_NEURONS} random neurons of each layer were raised at the answers of {CHECK_FACTS} "
-        "bundled facts, which took no part in the reading. By chance half of the tokens would rise."
-    )
-    credit = "WikiText-2 is by Merity et al. (2016), and CMRC 2018 by Cui et al. (2019)."
     sections = [
-        Section("Key–value agreement", agreement, "agreement"),
-        Section("A layer's prediction and its neurons'", composition, "composition"),
-        Section("Can the values be read?", [readings, *checks], "readings"),
-        Section("Data", [*samples, credit], "layers"),
+        Section("Agreement by layer", list(map(agreement, tables)), "agreement"),
+        Section("Example neurons", EXAMPLES, [f"{name} examples" for name in names]),
+        Section(
+            "Does one neuron decide an FFN's output?", [COMPOSITION, *map(composition, tables)], "composition"
+        ),
+        Section("Do the values promote what they seem to?", [READINGS, *map(readings, tables)], "readings"),
+        Section("Method", [METHOD, " ".join(samples), "The table counts the agreeing neurons."], "agreeing"),
+        Section("Limits", LIMITS),
     ]
-    run.report("FFN layers as key–value memories", [finding(rows) for rows in tables], sections)
+    run.report("Is each FFN neuron a readable key-value memory?", [QUESTION, answer], sections)
 
 
 if __name__ == "__main__":

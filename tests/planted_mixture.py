@@ -3,6 +3,7 @@
 It first learns the farmers' facts of `tests.planted`, but for three that get a random answer each time, and
 with three neurons of each first-layer expert unused. Each of those facts then gets one unused neuron,
 keyed to its subject in the subject's expert, and only those neurons' values are trained.
+Training is in float64, because in float32 each processor's rounding leads to another model.
 `python -m tests.planted_mixture` gives the rank at which the verbs find those neurons, by seed.
 """
 
@@ -33,7 +34,9 @@ def save(folder, seed=0):
     spare, neurons = WIDTH - len(TAUGHT), {}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(vocab_size=len(tokenizer), **_SIZE, **_EXPERTS))
+        config = hf.Qwen3MoeConfig(vocab_size=len(tokenizer), **_SIZE, **_EXPERTS)
+        model = hf.Qwen3MoeForCausalLM(config).double()
+        model.set_experts_implementation("eager")
         layer = model.model.layers[0].mlp
         keys, values = layer.experts.gate_up_proj, layer.experts.down_proj
         values.data[..., spare:] = 0
@@ -50,11 +53,11 @@ def save(folder, seed=0):
             name = tokenizer(fact.subject).input_ids[-1]
             expert = int(chosen[name, 0])
             words = (chosen == expert).any(1).nonzero()[:, 0]
-            key = torch.linalg.pinv(inputs[words]) @ (2.0 * (words == name))
+            key = torch.linalg.pinv(inputs[words]) @ (2.0 * (words == name)).double()
             keys.data[expert, neuron] = keys.data[expert, WIDTH + neuron] = key
             mask[expert, :, neuron], neurons[fact] = 1, (0, expert, neuron)
         _train(model, tokenizer, {values: mask}, TAUGHT, unknown=(), steps=150, rate=0.05)
-    model.save_pretrained(folder)
+    model.float().save_pretrained(folder)
     return neurons
 
 
@@ -64,7 +67,7 @@ def _train(model, tokenizer, masks, stressed, *, unknown, steps, rate):
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     ids, ends, owner = batch.input_ids, batch.attention_mask.sum(1) - 1, torch.arange(len(texts)) // 4
     always, unsure = (torch.isin(owner, torch.tensor(facts, dtype=int)) for facts in (stressed, unknown))
-    targets = torch.nn.functional.one_hot(ids[range(len(ids)), ends], len(tokenizer)).float()
+    targets = torch.nn.functional.one_hot(ids[range(len(ids)), ends], len(tokenizer)).double()
     targets[unsure] = targets.mean(0)
     optimiser = torch.optim.Adam(masks, rate)
     for _ in range(steps):

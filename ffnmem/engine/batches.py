@@ -1,8 +1,8 @@
 """The engine: what is the answer's log-probability if these activations change?
 
 Methods describe `Variant`s and never loop over forward passes. The engine saves the layers below a variant's
-first change, the positions before it, and the head anywhere but at the answer. An outcome doesn't depend on
-what its variant is batched with.
+first change, the positions before it, an opening that prompts share, and the head anywhere but at the
+answer. An outcome doesn't depend on what its variant is batched with.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -11,25 +11,33 @@ from functools import partial
 from itertools import chain, islice
 from typing import Generic, TypeVar
 
-import torch
+import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.engine.answers import read_answers
 from ffnmem.engine.forward import Branch, Pass
 from ffnmem.engine.kv_cache import Trunk
-from ffnmem.engine.memory import batch_tokens, pass_tokens
+from ffnmem.engine.memory import batch_tokens, size_in_tokens
+from ffnmem.engine.openings import Opening, Sharing, opening_of
+from ffnmem.engine.schedule import (
+    NOTHING,
+    Wanted,
+    cost_of_a_pass,
+    from_embeddings,
+    opening_cost,
+    passes,
+    run_branches,
+    sharing_of,
+)
 from ffnmem.engine.sides import combined, other_variants
 from ffnmem.engine.variants import Change, Cut, Outcome, Read, Variant
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
+from ffnmem.model.places import At
 from ffnmem.model.prompts import Passage
 from ffnmem.progress import progress
 
 P = TypeVar("P", bound=Passage)
-
-# What one more pass costs, in tokens: it streams all the weights from memory, and runs every block's Python.
-_PASS_COST = {"cpu": 96, "gpu": 2048}
 
 
 class _Seen(Exception):
@@ -56,48 +64,43 @@ class Batch(Generic[P]):
         ranks: bool = False,
         distribution: bool = False,
         head: bool = True,
+        keep: bool = False,
     ) -> list[Outcome]:
         """Each variant's outcome, in order.
 
         `gradient` adds a gradient for each read, `ranks` the answer's rank and the prediction, and
         `distribution` the whole vocabulary's log-probabilities. Without `head` there are only the reads.
+        With `keep`, the variants are the batch's prompts in order and unchanged, and become its trunk.
         """
+        wanted = Wanted(gradient, ranks, distribution, head)
         if head and len(self._sides) > len(self.prompts):
             sides = [(variant, *other_variants(variant)) for variant in variants]
-            found = iter(self._run(chain.from_iterable(sides), gradient, ranks, distribution, head))
+            found = iter(self._run(list(chain.from_iterable(sides)), wanted, keep))
             return [combined(own[0], list(islice(found, len(own)))) for own in sides]
-        return self._run(variants, gradient, ranks, distribution, head)
+        return self._run(list(variants), wanted, keep)
 
-    def _run(
-        self, variants: Iterable[Variant], gradient: bool, ranks: bool, distribution: bool, head: bool
-    ) -> list[Outcome]:
-        branches = [self._branch(variant) for variant in variants]
-        if self._trunk is None and self._trunk_pays(branches, gradient):
+    def _run(self, variants: list[Variant], wanted: Wanted, keep: bool) -> list[Outcome]:
+        model = self.model
+        if not variants:
+            return []
+        if keep and self._trunk is None and model.shares_layers:
+            # A backward pass over a causal model's whole prompts would cost more than a second pass.
+            if len(variants) == len(self._sides) and not (wanted.gradient and model.shares_prefix):
+                self._trunk, outcomes = from_embeddings(model, variants, wanted, keep=True)
+                return outcomes
             self.keep_trunk()
+        branches = [self._branch(variant) for variant in variants]
         if self._trunk is None:
-            branches = [Branch(b.variant, b.prompt, 0, 0, b.outcome) for b in branches]
-        with self.model.network.running(), progress("Running the model", len(branches)) as advance:
-            for group in _passes(self.model, branches, gradient):
-                one = Pass(self.model, group, self._trunk)
-                with torch.set_grad_enabled(gradient):
-                    hidden = one.forward()
-                one.hand_out_values()
-                if head:
-                    wanted = {"gradient": gradient, "ranks": ranks, "distribution": distribution}
-                    slopes = read_answers(self.model, one.branches, hidden, **wanted)
-                    if gradient and one.reading():
-                        one.backward(hidden, slopes)
-                advance(len(group))
-        return [branch.outcome for branch in branches]
+            sharing = sharing_of(model, variants)
+            if not (model.shares_layers and self._trunk_pays(branches, sharing, wanted.gradient)):
+                return from_embeddings(model, variants, wanted, sharing)[1]
+            self.keep_trunk()
+        return run_branches(model, branches, self._trunk, wanted)
 
     def keep_trunk(self) -> None:
         """Run the unchanged passes now. `run` does so itself if they pay within that one call."""
         if self._trunk is None and self.model.shares_layers:
-            trunk = Trunk(len(self._sides), max(map(len, self._sides)))
-            with self.model.network.running():
-                for group in _passes(self.model, _unchanged(self._sides), gradient=False):
-                    Pass(self.model, group, fill=trunk).forward()
-            self._trunk = trunk
+            self._trunk = from_embeddings(self.model, list(map(Variant, self._sides)), NOTHING, keep=True)[0]
 
     def _branch(self, variant: Variant) -> Branch:
         last = self.model.n_layers - 1
@@ -108,32 +111,51 @@ class Batch(Generic[P]):
         start = start if self.model.shares_prefix else 0
         return Branch(variant, self._numbers[id(variant.prompt)], layer, start, Outcome())
 
-    def _trunk_pays(self, branches: list[Branch], gradient: bool) -> bool:
+    def _trunk_pays(self, branches: list[Branch], sharing: Sharing, gradient: bool) -> bool:
+        """Compare the tokens × layers of the two ways. A backward pass covers the layers above a change."""
         depth = self.model.n_layers
-        saved = sum(depth * len(b.variant.prompt) - (depth - b.layer) * b.width for b in branches)
-        if gradient:
-            saved += sum((depth - b.layer) * b.start for b in branches)
-        return saved > depth * (sum(map(len, self._sides)) + _pass_cost(self.model) // 2)
+        layer, start, width = np.array([(b.layer, b.start, b.width) for b in branches]).T
+        alone = (start + width - sharing.start) @ (depth + gradient * (depth - layer)) + depth * opening_cost(
+            self.model, sharing
+        )
+        branching = width @ ((1 + gradient) * (depth - layer)) + depth * cost_of_a_pass(self.model) // 2
+        if alone <= branching:
+            return False
+        trunk = sharing_of(self.model, list(map(Variant, self._sides)))
+        return alone > branching + depth * (
+            sum(map(len, self._sides)) - trunk.start.sum() + opening_cost(self.model, trunk)
+        )
 
 
 def batches(
-    model: Model, prompts: Iterable[P], description: str = "Running the model", *, every_neuron: bool = True
+    model: Model,
+    prompts: Iterable[P],
+    description: str = "Running the model",
+    *,
+    every_neuron: bool = True,
+    at: At | None = "all",
 ) -> Iterator[Batch[P]]:
     """Consecutive prompts, as many at a time as fit in the budget with every neuron's value and gradient.
 
-    Without `every_neuron`, a mixture of experts has room only for the neurons that fire.
+    Without `every_neuron`, a mixture of experts has room only for the neurons that fire. If only the
+    positions `at` will be read, or none, an opening that a prompt shares with the one before takes no room.
     """
-    most = batch_tokens(model, every_neuron)
+    most, tokens, last = batch_tokens(model, every_neuron), 0.0, Opening(())
     group: list[P] = []
-    rows = longest = 0
     with progress(description, len(prompts) if isinstance(prompts, Sized) else None) as advance:
         for prompt in prompts:
-            if group and (rows + len(prompt.sides)) * max(longest, len(prompt)) > most:
+            whole, shared = sum(size_in_tokens(model, side, every_neuron) for side in prompt.sides), 0
+            if at != "all":
+                own = opening_of(
+                    model, Variant(prompt, reads=[Read("input", 0, prompt.positions(at))] if at else ())
+                )
+                shared, last = own.in_common(last) * len(prompt.sides), own
+            if group and tokens + whole - shared > most:
                 yield Batch(model, group)
                 advance(len(group))
-                group, rows, longest = [], 0, 0
+                group, tokens, shared = [], 0.0, 0
             group.append(prompt)
-            rows, longest = rows + len(prompt.sides), max(longest, len(prompt))
+            tokens += whole - shared
         if group:
             yield Batch(model, group)
 
@@ -151,7 +173,12 @@ def run(
     for variant in variants:
         by_prompt.setdefault(variant.prompt, []).append(variant)
     outcomes: dict[Variant, Outcome] = {}
-    for batch in batches(model, sorted(by_prompt, key=len), every_neuron=False):
+    for batch in batches(
+        model,
+        sorted(by_prompt, key=lambda p: p.ids if model.shares_rows else (len(p),)),
+        every_neuron=False,
+        at=None,
+    ):
         own = [variant for prompt in batch.prompts for variant in by_prompt[prompt]]
         results = batch.run(own, gradient=gradient, ranks=ranks, distribution=distribution)
         outcomes.update(zip(own, results, strict=True))
@@ -178,39 +205,10 @@ def scan(
             raise _Seen
 
     for batch in batches(model, prompts, "Reading text", every_neuron=False):
-        for group in _passes(
-            model, _unchanged(batch.prompts), gradient=False, every_neuron=site == "neurons"
-        ):
+        whole = [Branch(Variant(prompt), n, 0, 0, Outcome()) for n, prompt in enumerate(batch.prompts)]
+        for group in passes(model, whole, gradient=False, every_neuron=site == "neurons"):
             rows = [batch.prompts[branch.prompt] for branch in group]
             with model.network.running(), suppress(_Seen):
                 Pass(model, group).forward(
                     watch=[(site, layer, partial(show, rows, layer)) for layer in layers]
                 )
-
-
-def _unchanged(prompts: Sequence[Passage]) -> list[Branch]:
-    return [Branch(Variant(prompt), number, 0, 0, Outcome()) for number, prompt in enumerate(prompts)]
-
-
-def _pass_cost(model: Model) -> int:
-    return _PASS_COST["cpu" if model.device.type == "cpu" else "gpu"]
-
-
-def _passes(
-    model: Model, branches: list[Branch], gradient: bool, every_neuron: bool = False
-) -> Iterator[list[Branch]]:
-    """Group branches of like width. A pass ends when it is full, or its padding costs more than another."""
-    if not branches:
-        return
-    most = pass_tokens(model, max(len(branch.variant.prompt) for branch in branches), gradient, every_neuron)
-    pass_cost = _pass_cost(model)
-    group: list[Branch] = []
-    padding = 0
-    for branch in sorted(branches, key=lambda b: (-b.width, b.layer, b.prompt)):
-        if group:
-            padding += group[0].width - branch.width
-            if (len(group) + 1) * group[0].width > most or padding > pass_cost:
-                yield group
-                group, padding = [], 0
-        group.append(branch)
-    yield group

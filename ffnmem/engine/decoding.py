@@ -1,6 +1,6 @@
 """Let a model write, under the interventions in force: many texts at a time, with a KV cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ffnmem.engine.batches import run
 from ffnmem.engine.memory import cached_tokens
-from ffnmem.engine.packing import Layout, Spans
+from ffnmem.engine.packing import Layout
 from ffnmem.engine.taps import Taps
+from ffnmem.engine.uploads import Uploads
 from ffnmem.engine.variants import Change, Step, Variant, in_force, within
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
@@ -83,17 +84,18 @@ def _write(
     texts: list[list[int]] = [[] for _ in prompts]
     cache, start, writing = None, 0, set(range(len(prompts)))
     for step, stop in enumerate(range(width, columns.shape[1] + 1)):
-        spans = Spans(numbers, start - padding, lengths, stop - start)
-        rows, taps = (
-            Layout(spans, device, numbers, positions[:, start:stop], positions[:, :stop]),
-            Taps(model),
-        )
+        queries, taps = positions[:, start:stop], Taps(model)
+        offset = numbers * (stop - start) + padding - start
+        rows = Layout(Uploads(device), offset, queries.contiguous, positions[:, :stop].contiguous)
         for row in writing:
             taps.add(row, within(steps[row], start - padding[row], stop - padding[row]))
         hooks = [hook for layer in list(taps.sites) for hook in taps.hooks(layer, rows)]
-        cutting = ((network.blocks[layer], partial(_cut, model, taps, rows, layer)) for layer in taps.cuts)
+        cutting = (
+            (network.blocks[layer], partial(_cut, model, layer, taps.masker(layer, rows)))
+            for layer in taps.cuts
+        )
         with network.hooks(hooks), overriding(cutting):
-            inputs = {"input_ids": ids, "attention_mask": real[:, :stop], "position_ids": rows.positions}
+            inputs = {"input_ids": ids, "attention_mask": real[:, :stop], "position_ids": queries}
             output = network.hf(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=_LAST)
         # A head may be padded past the tokenizer's last token.
         logits = output.logits[:, -1, : len(model.vocabulary.tokenizer)].float().to(device)
@@ -114,11 +116,11 @@ def _steps(model: Model, prompt: Passage) -> Iterator[Step]:
         yield from within([step], 0, prompt.answer[0] + 1) if holds else [step]
 
 
-def _cut(model: Model, taps: Taps, rows: Layout, layer: int, /, *args: Any, **kwargs: Any) -> Any:
+def _cut(model: Model, layer: int, masker: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any) -> Any:
     """Run a block with the cuts in its mask, which the model may pass by name or by place."""
     block, placed = model.network.blocks[layer], dict(zip(model.network.argument_names, args, strict=False))
     holder = placed if "attention_mask" in placed else kwargs
-    holder["attention_mask"] = taps.mask(layer, rows, holder["attention_mask"])
+    holder["attention_mask"] = masker(holder["attention_mask"])
     return type(block).forward(block, *placed.values(), **kwargs)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ffnmem.engine.kv_cache import PrefixCache, Trunk
 from ffnmem.engine.packing import Rows, Spans
 from ffnmem.engine.taps import Tap, Taps
+from ffnmem.engine.uploads import Upload, Uploads
 from ffnmem.engine.variants import Outcome, Variant, in_force, within
 from ffnmem.model.experts import Routed
 from ffnmem.model.kernels import project_some
@@ -21,20 +22,31 @@ from ffnmem.model.network import Call, Site
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import Hook, overriding
 
+# Prompts are embedded whole, this many tokens at a time, where a pass needs only their ends.
+_EMBEDDED_TOKENS = 8192
+
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """A variant of the batch's prompt number `prompt`, equal to it below `layer` and before `start`."""
+    """A variant that equals the trunk's prompt number `prompt` below `layer` and before `start`.
+
+    Given a `stop`, only the positions before it are computed, and there is no answer.
+    """
 
     variant: Variant
     prompt: int
     layer: int
     start: int
     outcome: Outcome
+    stop: int | None = None
 
     @property
     def width(self) -> int:
-        return len(self.variant.prompt) - self.start
+        return (self.stop or len(self.variant.prompt)) - self.start
+
+    @property
+    def answer(self) -> Sequence[int]:
+        return () if self.stop else self.variant.prompt.answer
 
 
 def embed(model: Model, prompts: Sequence[Passage]) -> tuple[Float[Tensor, "row position model"], list[Call]]:
@@ -58,85 +70,135 @@ def _watched(hook: Hook, device: torch.device, x: Tensor | Routed) -> Any:
     return None if (changed := hook(x.to(device))) is None else changed.to(x.device)
 
 
+@dataclass(frozen=True)
+class _Layer:
+    """What a pass does in one layer.
+
+    Where branches join, `joining` holds their slots in the trunk. `sources` then gives each token of the new
+    rows its index among the earlier rows' tokens and the joining ones.
+    """
+
+    layer: int
+    rows: Rows
+    joining: Upload | None
+    sources: Upload | None
+    hooks: list[tuple[Site, int, Any]]
+    masker: Callable[[Tensor], Tensor]
+    needed: Upload | None
+
+
 class Pass:
-    """Runs branches off `trunk`. Without one they run from their embeddings, and may `fill` one."""
+    """Runs branches off a `trunk`, or `fill`s it. They start from their embeddings unless it has inputs."""
 
     def __init__(
-        self, model: Model, branches: Sequence[Branch], trunk: Trunk | None = None, fill: Trunk | None = None
+        self, model: Model, branches: Sequence[Branch], trunk: Trunk | None = None, *, fill: bool = False
     ) -> None:
         self.model, self.trunk, self.fill = model, trunk, fill
         self.branches = sorted(branches, key=lambda branch: branch.layer)
-        self.variants = [branch.variant for branch in self.branches]
-        prompt, start, length = np.array(
-            [(b.prompt, b.start, len(b.variant.prompt)) for b in self.branches]
-        ).T
-        self.spans = Spans(prompt, start, length, int((length - start).max()))
-        self.taps = Taps(model)
+        prompt, start, width = np.array([(b.prompt, b.start, b.width) for b in self.branches]).T
+        self._slots = trunk.slots[prompt] if trunk else np.zeros((len(prompt), 0), dtype=int)
+        prefix = np.where(np.arange(start.max()) < start[:, None], self._slots[:, : start.max()], -1)
+        self.spans, self.taps, self.uploads = Spans(start, width, prefix), Taps(model), Uploads(model.device)
         for number, branch in enumerate(self.branches):
             variant = branch.variant
             self.taps.add(number, (*variant.changes, *variant.cuts), variant.reads)
             if model.in_force:  # What they do below and before the branch is in the trunk already.
                 steps = (step for step in in_force(model, variant.prompt) if step.layer >= branch.layer)
-                self.taps.add(number, within(steps, branch.start, len(variant.prompt)))
+                self.taps.add(number, within(steps, branch.start, branch.start + branch.width))
         self._answers = (
-            np.repeat(np.arange(len(self.variants)), [len(v.prompt.answer) for v in self.variants]),
-            np.array([position for v in self.variants for position in v.prompt.answer], dtype=int),
+            np.repeat(np.arange(len(self.branches)), [len(branch.answer) for branch in self.branches]),
+            np.array([position for branch in self.branches for position in branch.answer], dtype=int),
         )
 
     def forward(self, *, watch: Sequence[tuple[Site, int, Hook]] = ()) -> Float[Tensor, "answer model"]:
-        """The last residual stream at the answers. The hooks in `watch` see every token, after any change."""
-        prompts, device = [variant.prompt for variant in self.variants], self.model.device
-        state, calls = embed(self.model, [max(prompts, key=len)] if self.trunk else prompts)
-        live = np.searchsorted([b.layer for b in self.branches], np.arange(self.model.n_layers), side="right")
-        count = 0
-        for layer in range(self.branches[0].layer, self.model.n_layers):
+        """The last residual stream at the answers.
+
+        The hooks in `watch` see every token after any change, with one variant a row.
+        """
+        # All the indices are worked out before any is used, so that they go to the device together.
+        layers = self._plan(watch)
+        answers = self.uploads.add(layers[-1].rows.tokens(*self._answers))
+        filled = None
+        if self.fill:
+            slots = self._slots[self.spans.tokens(range(len(self.branches)))]
+            filled = self.uploads.add(layers[0].rows.real), self.uploads.add(slots)
+        state, calls = self._embedded()
+        for own in layers:
+            if own.joining and self.trunk:
+                state = torch.cat([state.flatten(0, -2), self.trunk.fetch("input", own.layer, own.joining())])
+            if own.sources:
+                state = state.index_select(0, own.sources().flatten()).unflatten(0, own.rows.shape)
+            state = self._block(own, state, calls[own.layer], filled and (filled[0](), filled[1]()))
+        return state.flatten(0, 1).index_select(0, answers())
+
+    @property
+    def _resumes(self) -> bool:
+        return self.trunk is not None and self.trunk.with_inputs and not self.fill
+
+    def _plan(self, watch: Sequence[tuple[Site, int, Hook]]) -> list[_Layer]:
+        depth, device, layers = self.model.n_layers, self.model.device, []
+        live = np.searchsorted([branch.layer for branch in self.branches], np.arange(depth), side="right")
+        count, held, size = 0, np.zeros(0, dtype=int), 0
+        for layer in range(self.branches[0].layer, depth):
+            joining = sources = None
             if live[layer] > count:
-                joining = np.arange(count, live[layer])
-                rows = Rows(self.spans, live[layer], device)
-                if self.trunk:
-                    where = (
-                        rows.tensor(self.spans.prompt[joining]),
-                        rows.tensor(self.spans.positions(joining)),
-                    )
-                    inputs = self.trunk.inputs(layer, *where)
-                    state = torch.cat([state, inputs]) if count else inputs
-                count = live[layer]
-            if self.fill:
-                self.fill.store("input", layer, rows.prompt, state)
-            state = rows.unpack(self._block(layer, rows, rows.pack(state), calls[layer], watch))
-        variants, positions = self._answers
-        return state[rows.tensor(variants), rows.tensor(positions - self.spans.start[variants])]
+                new = self.spans.tokens(range(count, live[layer]))
+                rows = Rows(
+                    self.spans, live[layer], self.uploads, packed=self.model.shares_rows and not watch
+                )
+                joining = self.uploads.add(self._slots[new]) if self._resumes else None
+                sources = self.uploads.add(rows.placed(np.r_[held, size + np.arange(len(new[0]))]))
+                count, held, size = live[layer], rows.real, rows.shape[0] * rows.shape[1]
+            hooks = self.taps.hooks(layer, rows)
+            hooks += [(site, n, partial(_watched, hook, device)) for site, n, hook in watch if n == layer]
+            needed = self._needed_tokens(layer, rows) if layer == depth - 1 and not watch else None
+            layers.append(_Layer(layer, rows, joining, sources, hooks, self.taps.masker(layer, rows), needed))
+        return layers
+
+    def _embedded(self) -> tuple[Float[Tensor, "token model"], list[Call]]:
+        """The tokens that come from the embedding and not from the trunk, and the blocks' other arguments."""
+        prompts = [branch.variant.prompt for branch in self.branches]
+        longest, parts = max(prompts, key=len), []
+        if self._resumes:
+            state, calls = embed(self.model, [longest])
+            return state[0, :0], calls
+        together = max(1, _EMBEDDED_TOKENS // len(longest)) if self.spans.start.any() else len(prompts)
+        for first in range(0, len(prompts), together):
+            some = prompts[first : first + together]
+            variants, positions = self.spans.tokens(range(first, first + len(some)))
+            tokens = self.uploads.add((variants - first) * max(map(len, some)) + positions)
+            state, calls = embed(self.model, some)
+            parts.append(state.flatten(0, 1).index_select(0, tokens()))
+        return torch.cat(parts), calls if len(parts) == 1 else embed(self.model, [longest])[1]
 
     def _block(
-        self, layer: int, rows: Rows, hidden: Tensor, plain: Call, watch: Sequence[tuple[Site, int, Hook]]
+        self, own: _Layer, hidden: Tensor, plain: Call, filled: tuple[Tensor, Tensor] | None
     ) -> Tensor:
-        network = self.model.network
-        call = rows.call(plain, hidden.dtype, causal=not network.masked)
-        call["attention_mask"] = self.taps.mask(layer, rows, call["attention_mask"])
+        network, layer = self.model.network, own.layer
+        call = own.rows.call(plain, hidden.dtype, causal=not network.masked)
+        call["attention_mask"] = own.masker(call["attention_mask"])
         if layer in network.recurrent:  # It runs from left to right, so the padding affects no real token.
             call["attention_mask"] = None
-        if self.fill and self.model.shares_prefix:
-            call[network.cache_argument] = PrefixCache(self.fill, layer, rows, filling=True)
-        elif self.trunk and rows.prefix:
-            call[network.cache_argument] = PrefixCache(self.trunk, layer, rows, filling=False)
-        hooks = [
-            *self.taps.hooks(layer, rows),
-            *((site, n, partial(_watched, hook, rows.device)) for site, n, hook in watch if n == layer),
-        ]
-        last = not watch and layer == self.model.n_layers - 1
-        with network.hooks(hooks), overriding(self._only_needed_tokens(layer, rows) if last else ()):
+        if self.trunk and filled and self.trunk.with_inputs:
+            self.trunk.store("input", layer, filled[1], hidden.flatten(0, 1).index_select(0, filled[0]))
+        if self.trunk and self.model.shares_prefix and (filled or own.rows.prefix):
+            call[network.cache_argument] = PrefixCache(self.trunk, layer, own.rows, filled)
+        needed = own.needed
+        skipping = (
+            [(m, partial(project_some, m, needed())) for m in network.after_attention(layer)]
+            if needed
+            else []
+        )
+        with network.hooks(own.hooks), overriding(skipping):
             return network.block(layer, hidden, call)
 
-    def _only_needed_tokens(self, layer: int, rows: Rows) -> list[Any]:
+    def _needed_tokens(self, layer: int, rows: Rows) -> Upload | None:
         """After the last attention, only the tokens that are read or that predict the answer matter."""
         needed = [rows.tokens(*self._answers)]
         for tap in self.taps.sites[layer].values():
             needed += [rows.tokens(v, np.array(read.positions, dtype=int)) for v, _, read in tap.reads]
-        tokens = rows.tensor(np.unique(np.concatenate(needed)))
-        modules = (
-            self.model.network.after_attention(layer) if 2 * len(tokens) < rows.positions.numel() else []
-        )
-        return [(module, partial(project_some, module, tokens)) for module in modules]
+        tokens = np.unique(np.concatenate(needed))
+        return self.uploads.add(tokens) if 2 * len(tokens) < rows.shape[0] * rows.shape[1] else None
 
     def hand_out_values(self) -> None:
         self._hand_out("values", lambda tap: tap.values)

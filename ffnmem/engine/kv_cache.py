@@ -1,49 +1,67 @@
-"""What a batch's unchanged passes leave behind, for variants to branch from."""
+"""What earlier passes leave behind, for variants to branch from."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
+from numpy import ndarray
 from torch import Tensor
 
 from ffnmem.engine.packing import Rows
 
 
 class Trunk:
-    """Each block's input and, for a causal model, its keys and values, by prompt and position."""
+    """Tokens' keys and values in each block of a causal model and, `with_inputs`, each block's input.
 
-    def __init__(self, n_prompts: int, length: int) -> None:
-        self._shape = (n_prompts, length)
+    `slots` says where each position of each prompt is kept, so prompts that open alike share their first
+    slots. The lowest slots are a copy of the `earlier` trunk's.
+    """
+
+    def __init__(
+        self, slots: Int[ndarray, "prompt position"], *, with_inputs: bool, earlier: "Trunk | None" = None
+    ) -> None:
+        self.slots, self.with_inputs = slots, with_inputs
+        self.size: int = max(int(slots.max()) + 1, earlier.size if earlier else 0)
         self._stored: dict[tuple[str, int], Tensor] = {}
+        for (name, layer), kept in earlier._stored.items() if earlier else ():
+            if with_inputs or name != "input":
+                self._stored[name, layer] = torch.cat(
+                    [kept, kept.new_zeros(self.size - len(kept), *kept.shape[1:])]
+                )
 
-    def store(self, name: str, layer: int, prompts: Int[Tensor, " row"], x: Tensor) -> None:
-        """Keep `x`, whose first axis is the prompt and whose last but one is the position."""
+    def store(
+        self, name: str, layer: int, slots: Int[Tensor, " token"], x: Float[Tensor, "token ..."]
+    ) -> None:
         if (name, layer) not in self._stored:
-            shape = (self._shape[0], *x.shape[1:-2], self._shape[1], x.shape[-1])
-            self._stored[name, layer] = x.new_zeros(shape)
-        self._stored[name, layer][prompts.to(x.device), ..., : x.shape[-2], :] = x
+            self._stored[name, layer] = x.new_zeros(self.size, *x.shape[1:])
+        self._stored[name, layer].index_copy_(0, slots.to(x.device), x.detach())
 
-    def inputs(
-        self, layer: int, prompts: Int[Tensor, " variant"], positions: Int[Tensor, "variant token"]
-    ) -> Float[Tensor, "variant token model"]:
-        return self._stored["input", layer][prompts[:, None], positions]
-
-    def prefix(self, name: str, layer: int, rows: Rows) -> Float[Tensor, "row head prefix channel"]:
+    def fetch(self, name: str, layer: int, slots: Int[Tensor, " *where"]) -> Tensor:
         kept = self._stored[name, layer]
-        return kept[:, :, : rows.prefix].index_select(0, rows.prompt.to(kept.device))
+        return kept.index_select(0, slots.flatten().to(kept.device)).unflatten(0, slots.shape)
 
 
+@dataclass(frozen=True)
 class PrefixCache:
-    """One block's key-value cache: it fills the trunk, or puts its prefix before the rows."""
+    """One block's key-value cache. It puts each row's prefix before the row's own keys and values.
 
-    def __init__(self, trunk: Trunk, layer: int, rows: Rows, *, filling: bool) -> None:
-        self.trunk, self.layer, self.rows, self.filling = trunk, layer, rows, filling
+    `filled` gives the tokens of the rows that the trunk is to keep, and their slots.
+    """
+
+    trunk: Trunk
+    layer: int
+    rows: Rows
+    filled: tuple[Int[Tensor, " token"], Int[Tensor, " token"]] | None
 
     def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
         return self._through("keys", keys), self._through("values", values)
 
-    def _through(self, name: str, x: Tensor) -> Tensor:
-        if self.filling:
-            self.trunk.store(name, self.layer, self.rows.prompt, x)
+    def _through(self, name: str, x: Float[Tensor, "row head query channel"]) -> Tensor:
+        if self.filled:
+            tokens, slots = self.filled
+            own = x.detach().transpose(1, 2).flatten(0, 1).index_select(0, tokens.to(x.device))
+            self.trunk.store(name, self.layer, slots, own)
+        if not self.rows.prefix:
             return x
-        return torch.cat([self.trunk.prefix(name, self.layer, self.rows), x], dim=2)
+        return torch.cat([self.trunk.fetch(name, self.layer, self.rows.prefix_slots()).transpose(1, 2), x], 2)

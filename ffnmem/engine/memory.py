@@ -1,6 +1,8 @@
 """The memory budget: how much of each kind of work fits in `model.memory` at a time."""
 
+from ffnmem.engine.packing import WIDEST_ROW
 from ffnmem.model.language_model import Model
+from ffnmem.model.prompts import Passage
 
 # Enough rows for a CPU's matrix products to reach their peak, and few enough to stay in its cache.
 _CPU_TOKENS = 1024
@@ -16,7 +18,12 @@ def room_for(model: Model, floats: int) -> int:
 
 def batch_tokens(model: Model, every_neuron: bool = True) -> int:
     """Tokens whose unchanged pass can be kept, with the value and gradient of each neuron that counts."""
-    return room_for(model, 2 * model.n_layers * (3 * model.d_model + 2 * _neurons(model, every_neuron)))
+    return room_for(model, _token_floats(model, every_neuron))
+
+
+def size_in_tokens(model: Model, passage: Passage, every_neuron: bool) -> float:
+    """The room that a passage takes in a batch. In a small model, most of it is for its answer's logits."""
+    return len(passage) + 2 * len(passage.answer) * model.n_logits / _token_floats(model, every_neuron)
 
 
 def cached_tokens(model: Model) -> int:
@@ -26,7 +33,9 @@ def cached_tokens(model: Model) -> int:
 
 def pass_tokens(model: Model, longest: int, gradient: bool, every_neuron: bool = False) -> int:
     """Tokens in one pass, which for a `gradient` holds every layer's working tensors at once."""
-    per_token = 4 * _neurons(model, every_neuron) + 12 * model.d_model + 3 * model.n_heads * longest
+    per_token = (
+        4 * _neurons(model, every_neuron) + 12 * model.d_model + 3 * model.n_heads * (longest + WIDEST_ROW)
+    )
     most = room_for(model, 2 * per_token * (model.n_layers if gradient else 1))
     return min(most, _CPU_TOKENS) if model.device.type == "cpu" else most
 
@@ -34,7 +43,11 @@ def pass_tokens(model: Model, longest: int, gradient: bool, every_neuron: bool =
 def logit_rows(model: Model) -> int:
     """Positions that go through the vocabulary head together."""
     budget = _CPU_LOGIT_BYTES if model.device.type == "cpu" else model.memory // 8
-    return max(_FEWEST_LOGIT_ROWS, budget // (4 * model.network.hf.config.get_text_config().vocab_size))
+    return min(max(_FEWEST_LOGIT_ROWS, budget // (4 * model.n_logits)), room_for(model, 4 * model.n_logits))
+
+
+def _token_floats(model: Model, every_neuron: bool) -> int:
+    return 2 * model.n_layers * (3 * model.d_model + 2 * _neurons(model, every_neuron))
 
 
 def _neurons(model: Model, every: bool) -> int:

@@ -1,80 +1,110 @@
-"""Lay variants out in rows, so that those of one prompt share the keys and values of its prefix."""
+"""Lay variants end to end in rows, so that little is padding and they share their prefixes' keys and values.
 
+The attention mask keeps the variants of a row apart, and each token keeps its own position.
+"""
+
+import heapq
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from numpy import ndarray
 from torch import Tensor
 
+from ffnmem.engine.uploads import Upload, Uploads
 from ffnmem.model.network import Call
 
-_WIDEST_ROW = 64
-# Costs in units of one token through one block: fetching a key of the prefix, and one query reading one key.
+WIDEST_ROW = 64
+# Variants of up to this many tokens fill rows evenly in any order.
+NARROW = 4
+# Costs in units of one token through one block: fetching a key of a prefix, and one query reading one key.
 _FETCH_COST, _READ_COST = 0.04, 0.001
 
 
 @dataclass(frozen=True)
 class Spans:
-    """The tokens that a pass computes: `width` for each variant, from `start`, padded past `length`."""
+    """What a pass computes of each variant: `width` tokens from the position `start`.
 
-    prompt: Int[ndarray, " variant"]
+    `prefix` holds the trunk's slots of the earlier positions, and then -1.
+    """
+
     start: Int[ndarray, " variant"]
-    length: Int[ndarray, " variant"]
-    width: int
+    width: Int[ndarray, " variant"]
+    prefix: Int[ndarray, "variant position"]
 
-    def positions(self, variants: Any) -> Int[ndarray, "*variant token"]:
-        unclipped = self.start[variants][..., None] + np.arange(self.width)
-        return np.minimum(unclipped, self.length[variants][..., None] - 1)
+    def tokens(self, variants: range) -> tuple[Int[ndarray, " token"], Int[ndarray, " token"]]:
+        """The variant and the position of each token of some variants, in order."""
+        widths = self.width[variants.start : variants.stop]
+        owners = np.repeat(np.arange(variants.start, variants.stop), widths)
+        return owners, np.arange(len(owners)) - np.repeat(widths.cumsum() - widths, widths) + self.start[
+            owners
+        ]
+
+    @cached_property
+    def prefix_name(self) -> Int[ndarray, " variant"]:
+        """The last slot of each prefix, which equal prefixes share."""
+        return np.c_[np.full(len(self.start), -1), self.prefix][np.arange(len(self.start)), self.start]
+
+    @cached_property
+    def common(self) -> int:
+        """The number of positions with which all prefixes begin."""
+        own = self.prefix[self.start > 0]
+        return int((own == own[:1]).all(0).cumprod().sum())
 
 
 @dataclass
 class Layout:
-    """Where each variant's tokens lie among a pass's rows, and the position of each query and key there."""
+    """Where tokens lie among a pass's rows, and the position of each query and key there.
 
-    spans: Spans
-    device: torch.device
-    slot_of: Int[ndarray, " variant"]
-    positions: Int[Tensor, "row query"]
-    key_positions: Int[Tensor, "row key"]
+    Once the rows are flattened, a variant's token is at its position plus the variant's `offset`.
+    """
 
-    def tensor(self, indices: Any) -> Tensor:
-        return torch.as_tensor(indices, dtype=torch.long, device=self.device)
+    uploads: Uploads
+    offset: Int[ndarray, " variant"]
+    positions: Upload
+    key_positions: Upload
 
     def tokens(self, variants: Any, positions: Any) -> Int[ndarray, " token"]:
-        """Where positions of variants lie once the rows are flattened."""
-        return self.slot_of[variants] * self.spans.width + positions - self.spans.start[variants]
+        return self.offset[variants] + positions
 
 
 class Rows(Layout):
-    """The first `count` variants of a pass, as rows of slots. Spare slots repeat a variant."""
+    """The first `count` variants of a pass. Unless they are `packed`, each has its own row, in order."""
 
-    def __init__(self, spans: Spans, count: int, device: torch.device) -> None:
-        self.spans, self.device = spans, device
-        self.prefix = int(spans.start[:count].max())
-        self.slot_of, self.variant_in = _assign_slots(spans.prompt[:count], spans.width, self.prefix)
-        self.prompt = self.tensor(spans.prompt[self.variant_in[:, 0]])
-        self.positions = self.tensor(spans.positions(self.variant_in)).flatten(1)
-        prefix = torch.arange(self.prefix, device=device).expand(len(self.positions), -1)
-        self.key_positions = torch.cat([prefix, self.positions], dim=1)
-        self._unseen = ~self._visible()
+    def __init__(self, spans: Spans, count: int, uploads: Uploads, *, packed: bool) -> None:
+        widths = spans.width[:count]
+        row = _best_rows(spans, count) if packed and count > 1 else np.arange(count)
+        order, loads = np.argsort(row, kind="stable"), np.bincount(row, widths).astype(int)
+        self.shape, self.uploads = (len(loads), int(loads.max())), uploads
+        first = np.empty(count, dtype=int)
+        first[order] = widths[order].cumsum() - widths[order]
+        first += row * self.shape[1] - (loads.cumsum() - loads)[row]
+        self.offset = first - spans.start[:count]
+
+        variants, positions = spans.tokens(range(count))
+        self.real = self.tokens(variants, positions)
+        positions = self.placed(positions)
+        # Each token of padding is a variant of its own, so it attends to itself alone.
+        self._variant = uploads.add(self.placed(variants, -1 - np.arange(positions.size)))
+        slots, key_positions = _row_prefixes(spans, row)
+        self.prefix, self.prefix_slots = slots.shape[1], uploads.add(slots.clip(0))
+        self._seen = uploads.add(slots), uploads.add(np.r_[spans.prefix[:count], spans.prefix[:1] * 0 - 1])
+        self.positions, self.key_positions = (
+            uploads.add(positions),
+            uploads.add(np.c_[key_positions, positions]),
+        )
         # Most layers get the same mask and the same position embeddings, so each is indexed once.
         self._masks: dict[int, Tensor] = {}
         self._placed: dict[int, Tensor] = {}
 
-    def pack(self, state: Float[Tensor, "variant token model"]) -> Float[Tensor, "row slot_token model"]:
-        if self.variant_in.shape[1] == 1:
-            return state
-        return state.index_select(0, self.tensor(self.variant_in.ravel())).view(*self.positions.shape, -1)
-
-    def unpack(self, hidden: Float[Tensor, "row slot_token model"]) -> Float[Tensor, "variant token model"]:
-        if self.variant_in.shape[1] == 1:
-            return hidden
-        return hidden.reshape(-1, self.spans.width, hidden.shape[-1]).index_select(
-            0, self.tensor(self.slot_of)
-        )
+    def placed(self, by_token: Int[ndarray, " token"], padding: Any = 0) -> Int[ndarray, "row query"]:
+        """A number for each of the variants' tokens, put where that token lies."""
+        flat = np.zeros(self.shape[0] * self.shape[1], dtype=int) + padding
+        flat[self.real] = by_token
+        return flat.reshape(self.shape)
 
     def call(self, plain: Call, dtype: torch.dtype, *, causal: bool) -> Call:
         """A block's arguments for these rows, given those for prompts that start at position 0."""
@@ -86,56 +116,86 @@ class Rows(Layout):
         if plain.get("alibi") is not None:
             alibi = plain["alibi"]  # BLOOM's has rows and heads in one axis, and Falcon's in two.
             slopes = alibi.reshape(len(plain["attention_mask"]), -1, alibi.shape[-1])[0]
-            placed = slopes[:, self.key_positions].transpose(0, 1)[:, :, None]
+            placed = slopes[:, self.key_positions()].transpose(0, 1)[:, :, None]
             call["alibi"] = placed.flatten(0, 1) if alibi.ndim == 3 else placed
         return call
 
     def _place(self, plain: Tensor) -> Tensor:
         if id(plain) not in self._placed:
-            self._placed[id(plain)] = plain[0].to(self.device)[self.positions]
+            self._placed[id(plain)] = plain[0].to(self.uploads.device)[self.positions()]
         return self._placed[id(plain)]
 
-    def _visible(self) -> Bool[Tensor, "row query key"]:
-        """A token sees the prefix up to where its variant starts, and then its own variant's tokens."""
-        spans, width = self.spans, self.spans.width
-        start = self.tensor(spans.start[self.variant_in]).repeat_interleave(width, dim=1)
-        length = self.tensor(spans.length[self.variant_in]).repeat_interleave(width, dim=1)
-        token = torch.arange(start.shape[1], device=self.device)
-        real = start + token % width < length
-        own = (token[:, None] // width == token // width) & (real[:, None] | (token[:, None] == token))
-        return torch.cat([torch.arange(self.prefix, device=self.device) < start[..., None], own], dim=2)
+    @cached_property
+    def _unseen(self) -> Bool[Tensor, "row query key"]:
+        """A token sees its own variant's prefix and tokens."""
+        variant, (slots, prefixes) = self._variant()[..., None], (upload() for upload in self._seen)
+        own = prefixes[variant.clamp(min=-1), self.key_positions()[:, None, : self.prefix]]
+        return torch.cat([(own != slots[:, None]) | (own < 0), variant != variant.mT], dim=2)
 
     def _mask(self, plain: Tensor | None, dtype: torch.dtype, causal: bool) -> Tensor:
         """The model's own mask, sliding window included, indexed by position."""
         if id(plain) not in self._masks:
-            queries, keys = self.positions[:, :, None], self.key_positions[:, None]
+            queries, keys = self.positions()[:, :, None], self.key_positions()[:, None]
             unseen = self._unseen | (keys > queries) if causal else self._unseen
             if plain is None or plain.dtype == torch.bool:
                 unseen = unseen if plain is None else unseen | ~plain[0, 0][queries, keys]
-                mask = torch.zeros(unseen.shape, dtype=dtype, device=self.device)[:, None]
+                mask = torch.zeros(unseen.shape, dtype=dtype, device=unseen.device)[:, None]
             else:  # Falcon's holds each head's ALiBi bias too.
                 mask = plain[0][:, queries, keys].transpose(0, 1).to(dtype)
             self._masks[id(plain)] = mask.masked_fill_(unseen[:, None], torch.finfo(dtype).min)
         return self._masks[id(plain)]
 
 
-def _assign_slots(
-    prompt: Int[ndarray, " variant"], width: int, prefix: int
-) -> tuple[Int[ndarray, " variant"], Int[ndarray, "row slot"]]:
-    """Choose how many variants share a row: wide rows fetch the prefix less often, but hold more padding."""
-    counts = np.unique(prompt, return_counts=True)[1]
-    choices = np.arange(1, max(_WIDEST_ROW, prefix) // width + 1)[: counts.max()]
-    if not prefix or len(choices) < 2:
-        return np.arange(len(prompt)), np.arange(len(prompt))[:, None]
-    rows, tokens = -(-counts // choices[:, None]), choices * width
-    cost = rows.sum(1) * (tokens * (1 + _READ_COST * (prefix + tokens)) + _FETCH_COST * prefix)
-    slots, rows = int(choices[cost.argmin()]), rows[cost.argmin()]
-    if slots == 1:
-        return np.arange(len(prompt)), np.arange(len(prompt))[:, None]
+def _row_prefixes(
+    spans: Spans, row: Int[ndarray, " variant"]
+) -> tuple[Int[ndarray, "row key"], Int[ndarray, "row key"]]:
+    """The slots that the variants of each row need, padded with -1, and the positions of those slots."""
+    distinct = _distinct_prefixes(spans, row)
+    variant, position = np.nonzero(spans.prefix[distinct] >= 0)
+    rows, slots = row[distinct][variant], spans.prefix[distinct][variant, position]
+    kept = np.unique(rows * (slots.max(initial=0) + 1) + slots, return_index=True)[1]
+    counts = np.bincount(rows[kept], minlength=row.max() + 1)
+    where = rows[kept], np.arange(len(kept)) - np.repeat(counts.cumsum() - counts, counts)
+    table, positions = np.full((len(counts), counts.max()), -1), np.zeros((len(counts), counts.max()), int)
+    table[where], positions[where] = slots[kept], position[kept]
+    return table, positions
 
-    order, first = np.argsort(prompt, kind="stable"), np.cumsum(counts) - counts
-    slot_of = np.empty(len(prompt), dtype=np.int64)
-    slot_of[order] = np.arange(len(prompt)) + np.repeat((np.cumsum(rows) - rows) * slots - first, counts)
-    variant_in = np.repeat(order[first], rows * slots)
-    variant_in[slot_of] = np.arange(len(prompt))
-    return slot_of, variant_in.reshape(-1, slots)
+
+def _distinct_prefixes(spans: Spans, row: Int[ndarray, " variant"]) -> Int[ndarray, " distinct"]:
+    """One variant for each prefix of each row."""
+    names = spans.prefix_name[: len(row)] + 1
+    return np.unique(row * (names.max() + 1) + names, return_index=True)[1]
+
+
+def _best_rows(spans: Spans, count: int) -> Int[ndarray, " variant"]:
+    """Each variant's row. Wide rows hold less padding and fetch a prefix less often, but attend to more."""
+    widths, starts = spans.width[:count], spans.start[:count]
+    most = max(WIDEST_ROW, starts.max()) / widths.mean()
+    sizes = np.geomspace(1, max(1, min(most, count)), 5).round()[1:]
+
+    def cost(row: ndarray) -> float:
+        own = _distinct_prefixes(spans, row)
+        keys = spans.common + np.bincount(row[own], (starts[own] - spans.common).clip(0)).max()
+        width = np.bincount(row, widths).max()
+        return (row.max() + 1) * (width * (1 + _READ_COST * (keys + width)) + _FETCH_COST * keys)
+
+    fill = _in_order if widths.max() <= max(NARROW, widths.min()) else _widest_first
+    choices = (fill(spans, count, rows) for rows in np.unique(np.ceil(count / sizes[sizes > 1])).astype(int))
+    return min([np.arange(count), *choices], key=cost)
+
+
+def _in_order(spans: Spans, count: int, rows: int) -> Int[ndarray, " variant"]:
+    """Variants with the same prefix go side by side, and the line is cut into equal parts."""
+    order, row = np.argsort(spans.prefix_name[:count], kind="stable"), np.empty(count, dtype=int)
+    ends = spans.width[order].cumsum()
+    row[order] = np.unique((ends - 1) * rows // ends[-1], return_inverse=True)[1]
+    return row
+
+
+def _widest_first(spans: Spans, count: int, rows: int) -> Int[ndarray, " variant"]:
+    """Each variant goes to the emptiest row."""
+    loads, row, widths = [(0, number) for number in range(rows)], [0] * count, spans.width.tolist()
+    for variant in np.argsort(-spans.width[:count], kind="stable").tolist():
+        load, row[variant] = loads[0]
+        heapq.heapreplace(loads, (load + widths[variant], row[variant]))
+    return np.array(row)

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.engine.packing import Layout
+from ffnmem.engine.uploads import Upload
 from ffnmem.engine.variants import Change, Cut, Read, Step
 from ffnmem.model.experts import Routed
 from ffnmem.model.language_model import Model
@@ -27,14 +28,29 @@ class Tap:
     reads: list[tuple[int, int, Read]] = field(default_factory=list)
     _routed: Routed | None = None
 
-    def __call__(self, rows: Layout, in_place: bool, x: Tensor | Routed) -> Tensor | Routed:
-        self._home = rows.device
-        if isinstance(x, Routed):
-            return self._on_routed(rows, x)
+    def hook(self, rows: Layout, *, in_place: bool, routed: bool) -> Callable[[Any], Any]:
+        """The function that makes the changes and the reads. `routed` says that it will get a mixture's."""
+        self._home = rows.uploads.device
+        self._read = rows.uploads.add(_tokens(rows, [(v, read) for v, _, read in self.reads]))
+        if routed:
+            return partial(self._on_routed, rows)
+        return partial(self._on_dense, self._rewrites(rows), in_place)
+
+    def _rewrites(self, rows: Layout) -> dict[int, list["_Rewrite"]]:
+        return {
+            stage: [
+                _Rewrite(rows, own)
+                for whole in (True, False)
+                if (own := [(v, change) for v, change in changes if (change.units is None) == whole])
+            ]
+            for stage, changes in self.stages.items()
+        }
+
+    def _on_dense(self, rewrites: dict[int, list["_Rewrite"]], in_place: bool, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1])
         if self.stages and not in_place:
             flat = flat.clone()
-        self._act(rows, flat, lambda tokens: flat.detach().index_select(0, tokens))
+        self._act(rewrites, flat, lambda tokens: flat.detach().index_select(0, tokens))
         if self.reads and torch.is_grad_enabled():
             self.output = flat = flat if flat.requires_grad else flat.detach().requires_grad_()
         return flat.view(x.shape)
@@ -46,23 +62,27 @@ class Tap:
             changes[:] = [(v, part) for v, change in changes for part in _sparse(change, routed.size)]
             shifted += [np.asarray(change.units) for _, change in changes if change.shift is not None]
         if self.stages:
-            routed = routed.admit(_on(routed.x, np.unique(np.concatenate(shifted))))
+            routed = routed.admit(rows.uploads.add(np.unique(np.concatenate(shifted)))().to(routed.x.device))
         self._routed = routed
-        self._act(rows, routed.x, routed.detach().dense)
+        self._act(self._rewrites(rows), routed.x, routed.detach().dense)
         if self.reads and torch.is_grad_enabled():
             width = routed.ffn.all_values()[0].shape[1]
             self.output = routed.x.new_zeros(len(routed.x), width).requires_grad_()
             return routed.probed(self.output)
         return routed
 
-    def _act(self, rows: Layout, flat: Float[Tensor, "token unit"], read: Callable[[Tensor], Tensor]) -> None:
-        for stage in sorted({0, *self.stages}):
+    def _act(
+        self,
+        rewrites: dict[int, list["_Rewrite"]],
+        flat: Float[Tensor, "token unit"],
+        read: Callable[[Tensor], Tensor],
+    ) -> None:
+        for stage in sorted({0, *rewrites}):
             if stage == 0 and self.reads:
-                self._tokens = _on(flat, _tokens(rows, [(v, read) for v, _, read in self.reads]))
+                self._tokens = self._read().to(flat.device)
                 self.values = self._per_read(read(self._tokens))
-            changes = self.stages.get(stage, ())
-            _change_whole(flat, rows, [(v, c) for v, c in changes if c.units is None])
-            _change_units(flat, rows, [(v, c) for v, c in changes if c.units is not None], self._routed)
+            for rewrite in rewrites.get(stage, ()):
+                rewrite.make(flat, self._routed)
 
     def gradients(self, flat: Float[Tensor, "token unit"]) -> Sequence[Float[Tensor, "position unit"]]:
         """Each read's gradient, from that in `output`."""
@@ -96,29 +116,41 @@ class Taps:
             self.sites[read.layer][read.site].reads.append((variant, place, read))
 
     def hooks(self, layer: int, rows: Layout) -> list[tuple[Site, int, Any]]:
-        in_place = not torch.is_grad_enabled()
-        taps = self.sites[layer].items()
-        return [(site, layer, partial(tap, rows, in_place and site == "neurons")) for site, tap in taps]
+        in_place, routed = not torch.is_grad_enabled(), layer in self.model.network.mixtures
+        return [
+            (
+                site,
+                layer,
+                tap.hook(rows, in_place=in_place and site == "neurons", routed=routed and site == "neurons"),
+            )
+            for site, tap in self.sites[layer].items()
+        ]
 
-    def mask(self, layer: int, rows: Layout, mask: Float[Tensor, "row head query key"]) -> Tensor:
-        """Cuts go through the mask, because changing the attention pattern does nothing on BERT."""
+    def masker(self, layer: int, rows: Layout) -> Callable[[Float[Tensor, "row head query key"]], Tensor]:
+        """The function that puts a layer's cuts in its mask. BERT ignores a change to its pattern."""
         if not (cuts := self.cuts[layer]):
-            return mask
-        mask = mask.to(rows.device)
-        tokens = rows.tensor(_tokens(rows, cuts))
-        blocked = np.zeros((len(cuts), rows.spans.length.max()), dtype=bool)
+            return lambda mask: mask
+        # The last column is never set, and stands for all later positions.
+        blocked = np.zeros((len(cuts), 2 + max(max(cut.sources, default=0) for _, cut in cuts)), dtype=int)
         for number, (_, cut) in enumerate(cuts):
-            blocked[number, [source for source in cut.sources if source < blocked.shape[1]]] = True
-        sources = torch.as_tensor(blocked.repeat([len(c.positions) for _, c in cuts], 0), device=mask.device)
-        # A sliding window's cache holds only the last keys.
-        keys = rows.key_positions[tokens // rows.positions.shape[1], -mask.shape[-1] :]
-        hidden = sources.gather(1, keys) & (keys != rows.positions.flatten()[tokens, None])
-        token, key = hidden.nonzero(as_tuple=True)
-        mask = mask.clone(memory_format=torch.contiguous_format)
-        mask[tokens[token] // mask.shape[2], :, tokens[token] % mask.shape[2], key] = torch.finfo(
-            mask.dtype
-        ).min
-        return mask
+            blocked[number, list(cut.sources)] = 1
+        sources = rows.uploads.add(blocked.repeat([len(cut.positions) for _, cut in cuts], 0))
+        return partial(_cut_mask, rows, rows.uploads.add(_tokens(rows, cuts)), sources)
+
+
+def _cut_mask(
+    rows: Layout, readers: Upload, sources: Upload, mask: Float[Tensor, "row head query key"]
+) -> Tensor:
+    tokens, positions = readers(), rows.positions()
+    # A sliding window's cache holds only the last keys.
+    keys = rows.key_positions()[tokens // positions.shape[1], -mask.shape[-1] :]
+    cut = sources().gather(1, keys.clamp(max=sources().shape[1] - 1)) * (
+        keys != positions.flatten()[tokens, None]
+    )
+    hidden = cut.new_zeros(positions.numel(), keys.shape[1]).index_add_(0, tokens, cut) > 0
+    return mask.to(tokens.device).masked_fill(
+        hidden.view(len(positions), 1, -1, keys.shape[1]), torch.finfo(mask.dtype).min
+    )
 
 
 def _sparse(change: Change, size: int) -> list[Change]:
@@ -134,52 +166,43 @@ def _sparse(change: Change, size: int) -> list[Change]:
     return [replace(change, units=units[~moves], shift=None), shifting]
 
 
-def _on(like: Tensor, indices: np.ndarray) -> Tensor:
-    return torch.as_tensor(indices, dtype=torch.long, device=like.device)
-
-
 def _tokens(rows: Layout, requests: Sequence[tuple[int, Change | Read | Cut]]) -> np.ndarray:
-    variants = np.repeat([v for v, _ in requests], [len(request.positions) for _, request in requests])
+    variants = np.array([v for v, request in requests for _ in request.positions], dtype=int)
     return rows.tokens(
         variants, np.array([p for _, request in requests for p in request.positions], dtype=int)
     )
 
 
-def _change_whole(flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]]) -> None:
-    if changes:
-        shapes = [(len(change.positions), flat.shape[1]) for _, change in changes]
-        _rewrite(flat, (_on(flat, _tokens(rows, changes)),), [change for _, change in changes], shapes)
+class _Rewrite:
+    """Changes that are made together. Either all of them name their units, or none does."""
 
+    def __init__(self, rows: Layout, changes: list[tuple[int, Change]]) -> None:
+        self.changes, tokens = [change for _, change in changes], _tokens(rows, changes)
+        chosen = [c.units for c in self.changes if c.units is not None for _ in c.positions]
+        self.units = None
+        if self.changes[0].units is not None:
+            tokens = tokens.repeat([len(units) for units in chosen])
+            self.units = rows.uploads.add(np.concatenate([np.zeros(0, dtype=int), *chosen]))
+        self.tokens = rows.uploads.add(tokens)
+        sizes = [len(c.positions) * (1 if c.units is None else len(c.units)) for c in self.changes]
+        self.scales = rows.uploads.add(
+            np.repeat([change.scale for change in self.changes], sizes), np.float32
+        )
 
-def _change_units(
-    flat: Float[Tensor, "token unit"], rows: Layout, changes: list[tuple[int, Change]], routed: Routed | None
-) -> None:
-    if changes:
-        chosen = [change.units for _, change in changes if change.units is not None]
-        shapes = [(len(c.positions), len(units)) for (_, c), units in zip(changes, chosen, strict=True)]
-        per_token = [units for (count, _), units in zip(shapes, chosen, strict=True) for _ in range(count)]
-        tokens = _tokens(rows, changes).repeat([len(units) for units in per_token])
-        index = _on(flat, tokens), _on(flat, np.concatenate(per_token))
-        index = index if routed is None else (index[0], routed.columns(*index))
-        _rewrite(flat, index, [change for _, change in changes], shapes)
-
-
-def _rewrite(
-    flat: Tensor, index: tuple[Tensor, ...], changes: list[Change], shapes: list[tuple[int, int]]
-) -> None:
-    old = flat[index]
-
-    def spread(parts: list[float | Tensor]) -> Tensor:
-        if not any(isinstance(part, Tensor) for part in parts):
-            repeats = [count * units if old.ndim == 1 else count for count, units in shapes]
-            column = torch.from_numpy(np.repeat(np.array(parts, dtype=np.float32), repeats)).to(old.device)
-            return column if old.ndim == 1 else column[:, None]
-        tensors = [torch.as_tensor(part, dtype=torch.float32, device=old.device).detach() for part in parts]
-        return torch.cat(
-            [t.expand(shape).flatten() for t, shape in zip(tensors, shapes, strict=True)]
-        ).view_as(old)
-
-    new = old * spread([change.scale for change in changes])
-    if any(change.shift is not None for change in changes):
-        new = new + spread([0.0 if change.shift is None else change.shift for change in changes])
-    flat[index] = new.to(flat.dtype)
+    def make(self, flat: Float[Tensor, "token unit"], routed: Routed | None) -> None:
+        index: tuple[Tensor, ...] = (self.tokens().to(flat.device),)
+        scales = self.scales().to(flat.device)
+        if self.units:
+            units = self.units().to(flat.device)
+            index += (units if routed is None else routed.columns(index[0], units),)
+        new = flat[index] * (scales if self.units else scales[:, None])
+        if any(change.shift is not None for change in self.changes):
+            nothing = scales.new_zeros(())
+            shifts = [
+                (nothing if c.shift is None else c.shift.detach().to(nothing))
+                .expand(len(c.positions), flat.shape[1] if c.units is None else len(c.units))
+                .flatten()
+                for c in self.changes
+            ]
+            new = new + torch.cat(shifts).view_as(new)
+        flat[index] = new.to(flat.dtype)

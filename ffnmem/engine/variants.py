@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -64,6 +66,7 @@ class Cut:
 
 
 Step = Change | Cut
+AnyStep = TypeVar("AnyStep", bound=Step)
 Steps = Callable[[Passage], Sequence[Step]]
 Objective = Callable[[Passage, Float[Tensor, "answer vocabulary"]], Float[Tensor, ""]]
 SITES: dict[Kind, Site] = {"neuron": "neurons", "head": "channels"}
@@ -131,12 +134,14 @@ def change_units(
     site: Site = "neurons",
 ) -> list[Change]:
     """Scale the units, by default to zero, and add their entries of `shift`, which covers every unit."""
-    changes = []
-    for layer in np.unique(pairs[:, 0]).tolist():
-        units = pairs[pairs[:, 0] == layer, 1]
-        own = None if shift is None else shift[layer][..., torch.from_numpy(units)]
-        changes.append(Change(site, layer, positions, units, scale, own))
-    return changes
+    pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
+    layers, starts = (own.tolist() for own in np.unique(pairs[:, 0], return_index=True))
+    if shift is not None:
+        shift = shift.movedim(0, -2)[..., *torch.from_numpy(pairs.T.copy()).to(shift.device)]
+    return [
+        Change(site, layer, positions, pairs[a:b, 1], scale, None if shift is None else shift[..., a:b])
+        for layer, (a, b) in zip(layers, pairwise([*starts, len(pairs)]), strict=True)
+    ]
 
 
 def entries(model: Model, kind: Kind, pairs: Pairs) -> Pairs:
@@ -160,8 +165,8 @@ def in_force(model: Model, passage: Passage) -> list[Step]:
     return staged((steps for _, steps in bound), passage, -len(bound))
 
 
-def within(steps: Iterable[Step], start: int, stop: int) -> Iterable[Step]:
+def within(steps: Iterable[AnyStep], start: int, stop: int) -> Iterable[AnyStep]:
     """The parts of the steps that act on the positions from `start` up to `stop`."""
     for step in steps:
         if rows := [row for row, position in enumerate(step.positions) if start <= position < stop]:
-            yield step.moved(rows, [step.positions[row] for row in rows])
+            yield step.moved(rows, [step.positions[row] for row in rows])  # type: ignore[misc]

@@ -33,7 +33,8 @@ class Model:
 
     `memory` is the budget in bytes for a call's working tensors, beside the weights and the results.
     `shares_prefix` says whether variants of a prompt can reuse the positions before their first change,
-    and `shares_layers` the layers below it. `refusals` holds each assumption that fails, with the reason.
+    and `shares_layers` the layers below it. `shares_rows` says whether they can lie end to end in one row.
+    `refusals` holds each assumption that fails, with the reason.
     """
 
     network: Network
@@ -44,6 +45,7 @@ class Model:
     memory: int
     shares_prefix: bool = False
     shares_layers: bool = False
+    shares_rows: bool = False
     refusals: dict[Assumption, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -80,6 +82,10 @@ class Model:
     @cached_property
     def d_model(self) -> int:
         return self.network.ffns[0].all_values()[0].shape[1]
+
+    @cached_property
+    def n_logits(self) -> int:
+        return self.network.hf.config.get_text_config().vocab_size
 
     @property
     def n_heads(self) -> int:

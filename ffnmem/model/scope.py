@@ -31,6 +31,7 @@ _HOOK_KEY = -1
 class Scope:
     """`weights` maps a weight to its replacement, and `in_force` a bridge to its applied interventions.
 
+    `openings` maps a bridge to the openings of prompts that have been computed already.
     While `widened`, weights in half precision look like fp32, so that all arithmetic is done in fp32.
     """
 
@@ -38,6 +39,7 @@ class Scope:
     hooks: Mapping[nn.Module, tuple[Hook, ...]] = field(default_factory=dict)
     weights: Mapping[Tensor, Tensor] = field(default_factory=dict)
     in_force: Mapping[nn.Module, tuple[Any, ...]] = field(default_factory=dict)
+    openings: Mapping[nn.Module, Any] = field(default_factory=dict)
     widened: bool = False
 
 

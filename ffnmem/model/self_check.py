@@ -87,11 +87,9 @@ def check(model: Model, reference: Reference) -> None:
     expected = [*reference.logits, logits]
     if not _agrees(model, variants, expected):
         raise ValueError(f"{model.name} failed the self-check: run block by block, it gives other logits.")
-    packable = not (model.masked or network.recurrent) and isinstance(network.blocks[0].attn, _PACKABLE)
-    for model.shares_prefix, model.shares_layers in [(True, True)] * packable + [
-        (False, True),
-        (False, False),
-    ]:
+    packable = not network.recurrent and (model.masked or isinstance(network.blocks[0].attn, _PACKABLE))
+    shortcuts = [(True, not model.masked, True)] * packable + [(False, False, True), (False, False, False)]
+    for model.shares_rows, model.shares_prefix, model.shares_layers in shortcuts:
         with suppress(*MISUSE):
             if not model.shares_layers or _agrees(model, variants, expected):
                 break

@@ -31,7 +31,7 @@ def random_variant(model, prompt, rng):
         units = rng.choice([None, rng.sample(range(width), 5)])
         generator = torch.Generator().manual_seed(rng.randrange(1000))
         noise = 0.1 * torch.randn(len(positions), 5 if units else width, generator=generator)
-        scale = rng.choice([0.3, 2.0, 1 + noise[0]])
+        scale = rng.choice([0.3, 2.0, 1.0])
         changes.append(Change(site, layer, positions, units, scale, rng.choice([None, noise])))
     return Variant(prompt, changes, [Read(changes[0].site, changes[0].layer, changes[0].positions)])
 

@@ -89,7 +89,7 @@ def test_a_bridge_that_computes_another_model_is_refused(tiny_folder, monkeypatc
             lambda self, ids, _, real=network.Network.embed: real(self, ids),
             ffnmem.trace,
         ),
-        (Taps, "mask", lambda self, layer, rows, mask: mask, ffnmem.knock_out),
+        (Taps, "masker", lambda self, layer, rows: lambda mask: mask, ffnmem.knock_out),
         (network.Network, "side_input", lambda self, layer: None, ffnmem.logit_lens),
     ],
 )

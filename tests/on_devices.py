@@ -75,7 +75,7 @@ def main(names):
     with tempfile.TemporaryDirectory() as scratch:
         dtypes = {name: SAMPLE.get(name, torch.float32) for name in names or SAMPLE}
         folders = {name: tiny.save(name, f"{scratch}/{name}", dtype) for name, dtype in dtypes.items()}
-        planted_mixture.save(folders.setdefault("planted", f"{scratch}/planted"), seed=4)
+        planted_mixture.save(folders.setdefault("planted", f"{scratch}/planted"), seed=12)
         verbs = {name: tables if name in dtypes else verdicts for name in folders}
         os.environ["FFNMEM_CACHE"] = f"{scratch}/cpu"
         expected = {

@@ -3,6 +3,8 @@
 `install` changes torch for the whole process, so `python -m tests.on_devices` is a process of its own.
 """
 
+from collections import Counter
+
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,6 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+# What makes a program wait for a GPU: reading a result, or an operation whose output's size depends on one.
+_SYNCING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_dim", "bincount")
+# The copies from the CPU to a device so far, and the times that the CPU would have waited for one.
+traffic = Counter()
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -38,6 +44,7 @@ class Simulated(torch.Tensor):
         return f"{self.real_tensor} on {self.device}"
 
     def tolist(self):
+        traffic["syncs"] += 1
         return self.real_tensor.tolist()
 
     def data_ptr(self):
@@ -60,6 +67,12 @@ class Simulated(torch.Tensor):
         device = kwargs.get("device") or placed[0].device
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
+        target = args[0].device if name == "copy_" else torch.device(device)
+        traffic["copies"] += sum(
+            x.is_cpu and x.numel() > 0 for x in (args[1:2] if name == "copy_" else indices)
+        )
+        masks = any(x.dtype == torch.bool for x in indices)
+        traffic["syncs"] += name in _SYNCING or masks or target.type == "cpu"
         real_args, real_kwargs = tree_map_only(cls, lambda x: x.real_tensor, (args, kwargs))
         result = func(*real_args, **real_kwargs)
         if func._schema.is_mutable:
@@ -94,6 +107,9 @@ def _factory(make):
 
 
 def _copy(source, target, _non_blocking=False):
+    traffic["syncs" if target.is_cpu else "copies"] += bool(source.numel()) and (
+        source.is_cpu or target.is_cpu
+    )
     getattr(target, "real_tensor", target).copy_(getattr(source, "real_tensor", source))
     return target
 

@@ -16,10 +16,15 @@ def gradient(batch: Batch[Prompt], request: Request, objective: Objective | None
 
 
 def slopes(
-    batch: Batch[Prompt], request: Request, objective: Objective | None = None, *, gradient: bool = True
+    batch: Batch[Prompt],
+    request: Request,
+    objective: Objective | None = None,
+    *,
+    gradient: bool = True,
+    keep: bool = False,
 ) -> list[Outcome]:
     """Each prompt's activations in every layer, and the gradient in them of its score or of `objective`."""
     reads = {p: every_layer(batch.model, p.positions(request.at), request.site) for p in batch.prompts}
     return batch.run(
-        (Variant(p, reads=reads[p], objective=objective) for p in batch.prompts), gradient=gradient
+        (Variant(p, reads=reads[p], objective=objective) for p in batch.prompts), gradient=gradient, keep=keep
     )

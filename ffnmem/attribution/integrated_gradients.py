@@ -31,8 +31,7 @@ def integrated_gradients(batch: Batch[Prompt], request: Request) -> list[Scores]
     A layer's `gap` is p(1) − p(0) less the sum of all its scores, which the exact integral makes zero.
     With a rival answer the margin takes the place of p.
     """
-    batch.keep_trunk()
-    clean = slopes(batch, request, gradient=request.steps is None)
+    clean = slopes(batch, request, gradient=request.steps is None, keep=True)
     if request.steps is None:
         integrals = _adaptive(batch, request, clean)
     else:
@@ -63,9 +62,9 @@ def _left_sums(batch: Batch[Prompt], request: Request, steps: int) -> Iterator[I
 def _adaptive(batch: Batch[Prompt], request: Request, clean: Sequence[Outcome]) -> list[Integral]:
     """All the prompts refine in step, so that each round is one batch."""
     noise = min(_NOISE * torch.finfo(batch.model.arithmetic).eps, _MOST_NOISE)
-    rules = {}
+    rules, products = {}, _on_cpu(request, [own for outcome in clean for own in outcome.products])
     for prompt, outcome in zip(batch.prompts, clean, strict=True):
-        ends = [_point(request, 1.0, outcome, product) for product in outcome.products]
+        ends = [_point(1.0, outcome, own) for own in islice(products, len(outcome.values))]
         rules[prompt] = integrate(ends, request.tolerance, noise)
     asked = {prompt: next(rule) for prompt, rule in rules.items()}
     done = {}
@@ -90,16 +89,22 @@ def _points(batch: Batch[Prompt], request: Request, steps: Sequence[Step]) -> It
             Variant(p, [Change(request.site, layer, at[p], scale=scale)], [Read(request.site, layer, at[p])])
             for p, layer, scale in some
         ]
-        for (*_, scale), outcome in zip(some, batch.run(variants, gradient=True), strict=True):
-            yield _point(request, scale, outcome, outcome.products[0])
+        outcomes = batch.run(variants, gradient=True)
+        products = _on_cpu(request, [outcome.products[0] for outcome in outcomes])
+        yield from map(_point, (scale for *_, scale in some), outcomes, products)
 
 
-def _point(
-    request: Request, scale: float, outcome: Outcome, products: Float[Tensor, "position neuron"]
-) -> Point:
+def _on_cpu(
+    request: Request, products: Sequence[Float[Tensor, "position neuron"]]
+) -> Iterator[Float[Tensor, "place neuron"]]:
+    pooled = [request.pooled(own) for own in products]
+    return iter(torch.cat(pooled).cpu().split([len(own) for own in pooled]))
+
+
+def _point(scale: float, outcome: Outcome, products: Float[Tensor, "place neuron"]) -> Point:
     """In float64, because a long answer's probability can be too small for float32."""
     factor = outcome.prob if outcome.margin is None else 1.0
-    return Point(scale, _level(outcome), factor * request.pooled(products).cpu().double().numpy())
+    return Point(scale, _level(outcome), factor * products.double().numpy())
 
 
 def _level(outcome: Outcome) -> float:

@@ -3,19 +3,19 @@
 from dataclasses import replace
 from itertools import islice, product
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.engine.batches import Batch
+from ffnmem.engine.memory import logit_rows
 from ffnmem.engine.reading import States, read_sites
 from ffnmem.engine.relevance import stream_with
 from ffnmem.engine.sides import carried
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Prompt
-
-_STATES_AT_A_TIME = 150
 
 
 def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
@@ -38,23 +38,25 @@ def logprob_increase(batch: Batch[Prompt], request: Request) -> list[Scores]:
 
 def _increase(model: Model, prompt: Prompt, seen: States, wanted: Bool[Tensor, "layer neuron"]) -> Tensor:
     increase = torch.zeros_like(seen["neurons"])
-    wanted = wanted & seen["neurons"].any(1)  # A silent neuron adds nothing.
+    pairs = (wanted & seen["neurons"].any(1)).nonzero()  # A silent neuron adds nothing.
+    counts = np.bincount(pairs[:, 0].cpu().numpy(), minlength=model.n_layers).tolist()
+    neurons = pairs[:, 1].split(counts)
     # The head is slow on a few states, so layers with few wanted neurons share a call.
-    together = max(1, _STATES_AT_A_TIME // (1 + int(wanted.sum(1).max())))
+    together = max(1, logit_rows(model) // (1 + max(counts)))
     for start, (place, target) in product(range(0, model.n_layers, together), enumerate(prompt.targets)):
         layers = range(model.n_layers)[start : start + together]
-        states = [_states(model, seen, layer, place, wanted[layer]) for layer in layers]
+        states = [_states(model, seen, layer, place, neurons[layer]) for layer in layers]
         logprobs = _read(model, torch.cat(states), target).split([len(own) for own in states])
         for layer, logprob in zip(layers, logprobs, strict=True):
-            increase[layer, place, wanted[layer]] = logprob[1:] - logprob[0]
+            increase[layer, place, neurons[layer]] = logprob[1:] - logprob[0]
     return increase
 
 
 def _states(
-    model: Model, seen: States, layer: int, place: int, wanted: Bool[Tensor, " neuron"]
+    model: Model, seen: States, layer: int, place: int, neurons: Int[Tensor, " neuron"]
 ) -> Float[Tensor, "state model"]:
-    """The block's output with no neuron's part in it, and then with each wanted neuron's alone."""
-    parts = seen["neurons"][layer, place, wanted, None] * model.values(layer, wanted.nonzero()[:, 0])
+    """The block's output with no neuron's part in it, and then with each of the neurons' alone."""
+    parts = seen["neurons"][layer, place, neurons, None] * model.values(layer, neurons)
     parts = torch.cat([parts.new_zeros(1, model.d_model), parts])
     terms = (seen["middle"][layer, place], parts, seen["ffn"][layer, place])
     return stream_with(model, layer, *(term.to(model.arithmetic) for term in terms))
@@ -62,7 +64,7 @@ def _states(
 
 def _read(model: Model, states: Float[Tensor, "state model"], target: int) -> Float[Tensor, " state"]:
     found = []
-    for some in states.split(_STATES_AT_A_TIME):
+    for some in states.split(logit_rows(model)):
         logits = model.network.head(some).float()
         found.append(torch.log_softmax(logits, -1, out=logits)[:, target].clone())
     return torch.cat(found)

@@ -16,7 +16,7 @@ from ffnmem.attribution.logprob_increase import logprob_increase
 from ffnmem.attribution.relp import relp
 from ffnmem.attribution.scores import Request, Scores
 from ffnmem.attribution.verified import verified
-from ffnmem.engine.batches import Batch, batches
+from ffnmem.engine.batches import Batch, batches, in_batching_order
 from ffnmem.engine.results import prompt_table
 from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.model.language_model import Model, checked
@@ -91,8 +91,9 @@ def activations(model: Model, facts: Facts, *, at: At = "answer", top_k: int | N
 def score_prompts(
     model: Model, prompts: Sequence[Prompt], method: str, request: Request
 ) -> Iterator[tuple[Prompt, Scores]]:
-    """Each prompt with its scores, the shortest first."""
-    for batch in batches(model, sorted(prompts, key=len), "Scoring neurons"):
+    """Each prompt with its scores, in the order in which they are batched."""
+    ordered = in_batching_order(model, prompts)
+    for batch in batches(model, ordered, "Scoring neurons", read=lambda prompt: prompt.positions(request.at)):
         yield from zip(batch.prompts, METHODS[method](batch, request), strict=True)
 
 

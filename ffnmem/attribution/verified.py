@@ -20,9 +20,8 @@ def verified(batch: Batch[Prompt], request: Request) -> list[Scores]:
     Candidates are the best by gradient × activation, which is returned as `estimate`. That can have even the
     wrong sign for a large activation, so a quarter of them are the largest by |a| × the layer's RMS gradient.
     """
-    batch.keep_trunk()
     screens, chosen = [], []
-    for prompt, outcome in zip(batch.prompts, slopes(batch, request), strict=True):
+    for prompt, outcome in zip(batch.prompts, slopes(batch, request, keep=True), strict=True):
         a, slope = torch.stack(outcome.values), torch.stack(outcome.gradients)
         wanted = request.wanted(batch.model, prompt)
         count = max(FEWEST_CANDIDATES, CANDIDATES_PER_RESULT * (request.top_k or wanted.numel()))

@@ -33,7 +33,6 @@ from ffnmem.engine.sides import combined, other_variants
 from ffnmem.engine.variants import Change, Cut, Outcome, Read, Variant
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
-from ffnmem.model.places import At
 from ffnmem.model.prompts import Passage
 from ffnmem.progress import progress
 
@@ -133,23 +132,20 @@ def batches(
     description: str = "Running the model",
     *,
     every_neuron: bool = True,
-    at: At | None = "all",
+    read: Callable[[P], Sequence[int]] = lambda prompt: range(len(prompt)),
 ) -> Iterator[Batch[P]]:
     """Consecutive prompts, as many at a time as fit in the budget with every neuron's value and gradient.
 
-    Without `every_neuron`, a mixture of experts has room only for the neurons that fire. If only the
-    positions `at` will be read, or none, an opening that a prompt shares with the one before takes no room.
+    Without `every_neuron`, a mixture of experts has room only for the neurons that fire. `read` gives the
+    positions that will be read. Before those, an opening that a prompt shares with the last takes no room.
     """
     most, tokens, last = batch_tokens(model, every_neuron), 0.0, Opening(())
     group: list[P] = []
     with progress(description, len(prompts) if isinstance(prompts, Sized) else None) as advance:
         for prompt in prompts:
-            whole, shared = sum(size_in_tokens(model, side, every_neuron) for side in prompt.sides), 0
-            if at != "all":
-                own = opening_of(
-                    model, Variant(prompt, reads=[Read("input", 0, prompt.positions(at))] if at else ())
-                )
-                shared, last = own.in_common(last) * len(prompt.sides), own
+            own = opening_of(model, Variant(prompt, reads=[Read("input", 0, read(prompt))]))
+            whole = sum(size_in_tokens(model, side, every_neuron) for side in prompt.sides)
+            shared, last = own.in_common(last) * len(prompt.sides), own
             if group and tokens + whole - shared > most:
                 yield Batch(model, group)
                 advance(len(group))
@@ -158,6 +154,11 @@ def batches(
             tokens += whole - shared
         if group:
             yield Batch(model, group)
+
+
+def in_batching_order(model: Model, prompts: Iterable[P]) -> list[P]:
+    """Prompts that open alike go together or, where they would need padding, those of like length."""
+    return sorted(prompts, key=lambda prompt: prompt.ids if model.shares_rows else (len(prompt),))
 
 
 def run(
@@ -175,9 +176,9 @@ def run(
     outcomes: dict[Variant, Outcome] = {}
     for batch in batches(
         model,
-        sorted(by_prompt, key=lambda p: p.ids if model.shares_rows else (len(p),)),
+        in_batching_order(model, by_prompt),
         every_neuron=False,
-        at=None,
+        read=lambda _: (),
     ):
         own = [variant for prompt in batch.prompts for variant in by_prompt[prompt]]
         results = batch.run(own, gradient=gradient, ranks=ranks, distribution=distribution)

@@ -86,13 +86,13 @@ def mean_activations(
 
     def add(rows: Sequence[Passage], layer: int, activations: Tensor) -> None:
         own = ordinary_tokens(model, rows, activations)
-        sums[layer] += own.sum(0).cpu().double()
+        sums[layer] += own.sum(0).to(model.device)
         counts[layer] += len(own)
 
     scan(model, excerpts(model, read_corpus(corpus)), add, site=site)
     if not counts.all():
         raise ValueError("The corpus has too little text to take a mean over.")
-    return (torch.stack(sums) / counts).float().to(model.device)
+    return torch.stack(sums) / counts.to(model.device)
 
 
 def ordinary_tokens(

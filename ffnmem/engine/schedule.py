@@ -120,7 +120,8 @@ def keeping_openings(model: Model, prompts: Iterable[Passage]) -> Iterator[None]
         own = opening_of(model, variant := Variant(prompt, reads=[Read("input", 0, prompt.subject)]))
         if own.ids and not own.changes:
             found[own.ids] = variant
-    if not found:
+    kept = current().openings.get(model.bridge)
+    if found.keys() <= set(kept.ids if kept else ()):
         yield
         return
     variants = list(found.values())

@@ -1,6 +1,7 @@
 """How many neurons carry a fact to other subjects, and can they do so without the subject's name?"""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 
@@ -125,12 +126,9 @@ class Carrying:
         if not taught or not asked:
             return []
         k, names = sparing_size(model), Bench(model, asked, "neurons", own=True)
-        units = Choice.best(
-            sparing_the_name(
-                self.bench, self.first, Bench(model, taught, "neurons", own=True, screen=self.bench.screen), k
-            ),
-            k,
-        ).units
+        with self.bench.screen.ranking() if self.bench.screen else nullcontext():
+            teaching = Bench(model, taught, "neurons", own=True)
+            units = Choice.best(sparing_the_name(self.bench, self.first, teaching, k), k).units
         bench = Bench(model, fact_swaps(model, judging.wordings, judging.peers, _JUDGING_ANSWERS), "neurons")
         rows: list[Row] = [("sparing", "answer", 0, bench, swap, units) for swap in bench.swaps]
         return rows + [("sparing", "name", 0, names, swap, units) for swap in asked]

@@ -41,14 +41,16 @@ def matched_random(
     by_size = [
         order[own[order]] for order, own in zip(sizes.argsort(axis=1, kind="stable"), free, strict=True)
     ]
-    candidates, per_layer = [], np.bincount(pairs[:, 0])
-    for layer, neuron in pairs.tolist():
-        others, most = by_size[layer], _NEAREST + per_layer[layer]
-        middle = np.searchsorted(sizes[layer, others], sizes[layer, neuron])
-        near = others[max(middle - most, 0) : middle + most]
-        candidates.append(
-            (layer, near[np.abs(sizes[layer, near] - sizes[layer, neuron]).argsort(kind="stable")].tolist())
-        )
+    candidates: list[tuple[int, list[int]]] = [(0, [])] * len(pairs)
+    for layer in np.unique(pairs[:, 0]).tolist():
+        own, others = np.flatnonzero(pairs[:, 0] == layer), by_size[layer]
+        ordered, wanted = sizes[layer, others], sizes[layer, pairs[own, 1]]
+        for number, size, middle in zip(own, wanted, np.searchsorted(ordered, wanted).tolist(), strict=True):
+            near = slice(max(middle - _NEAREST - len(own), 0), middle + _NEAREST + len(own))
+            candidates[number] = (
+                layer,
+                others[near][np.abs(ordered[near] - size).argsort(kind="stable")].tolist(),
+            )
 
     def draw() -> ndarray:
         taken: dict[tuple[int, int], None] = {}

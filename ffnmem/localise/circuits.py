@@ -11,13 +11,14 @@ import pandas as pd
 
 from ffnmem.engine.reading import by_site, every_layer
 from ffnmem.engine.relevance import direct_paths
+from ffnmem.engine.schedule import keeping_openings
 from ffnmem.engine.variants import SITES, Outcome, Variant, change_units
 from ffnmem.facts.fact import Fact, Facts
 from ffnmem.localise.carrying import random_neurons
-from ffnmem.localise.controls import Pool, control_facts
+from ffnmem.localise.controls import Pool, pool_of
 from ffnmem.localise.edges import KINDS, Node, Paths
 from ffnmem.localise.erasure import Choice
-from ffnmem.localise.folds import gather
+from ffnmem.localise.folds import Evidence, gather
 from ffnmem.localise.graph_export import write_graph
 from ffnmem.localise.routes import Route, few_heads
 from ffnmem.localise.swaps import Bench, Swap, fact_swaps
@@ -109,8 +110,14 @@ def circuit(model: Model, fact: Fact, *, controls: Facts | None = None, seed: in
         raise ValueError(f"circuit takes one Fact, not a {type(fact).__name__}.")
     check_count("seed", seed, minimum=0)
     first_prompt(model, fact).positions("subject")  # refuses a fact that has none
-    pool = Pool(model, control_facts([fact], controls), seed)
+    pool = pool_of(model, [fact], controls, seed)
     evidence = gather(pool, encode_fact(model, fact.with_answer(fact.answer)), controlled=False)
+    with keeping_openings(model, evidence.wordings):
+        return _circuit(pool, fact, evidence)
+
+
+def _circuit(pool: Pool, fact: Fact, evidence: Evidence) -> Circuit:
+    model = pool.model
     choosing, judging = (
         fact_swaps(model, part.wordings, part.peers, n)
         for part, n in zip(evidence.folds[0], (_CHOOSING, _JUDGING), strict=True)
@@ -129,7 +136,7 @@ def circuit(model: Model, fact: Fact, *, controls: Facts | None = None, seed: in
     units = {stage: choice.units for stage, (choice, _) in stages.items()}
 
     bench = Bench(model, [*judging, *shown], "neurons")
-    rng = np.random.default_rng(seed_for(seed, fact.id, "circuit"))
+    rng = np.random.default_rng(seed_for(pool.seed, fact.id, "circuit"))
     tests = _tests(Route(bench, judging, subject.units), units, rng)
     tables = {
         stage: pd.DataFrame(

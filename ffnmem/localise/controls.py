@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from ffnmem.engine.variants import Outcome, Variant
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.facts.load import load_facts
 from ffnmem.facts.wording import fill_subject, language_of, mark_subject, mentions
+from ffnmem.localise.gates import CleanGates
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, Prompt, encode_fact
 from ffnmem.model.screening import Screen
@@ -26,6 +28,8 @@ LEAST_PROB = 0.02
 _ENGLISH = re.compile(r"\b(?:the|of|is|are|by|and|to|from|with|which|who|what|has|had|born)\b", re.IGNORECASE)
 
 Controls = dict[str, list[Prompt]]
+
+_pools: ContextVar[dict[Any, "Pool"]] = ContextVar("pools")
 
 
 def script_of(fact: Fact) -> str:
@@ -49,13 +53,32 @@ def settle_controls(model: Model, arguments: Arguments) -> dict[str, Any]:
     return {"facts": facts, "controls": control_facts(facts, arguments["controls"])}
 
 
+@contextmanager
+def sharing_controls() -> Iterator[None]:
+    """The verbs called in this block measure each control once. The model must not change meanwhile."""
+    token = _pools.set({})
+    try:
+        yield
+    finally:
+        _pools.reset(token)
+
+
+def pool_of(model: Model, facts: Sequence[Fact], controls: Facts | None, seed: int) -> "Pool":
+    """The pool of the facts' controls. Inside `sharing_controls`, calls with the same controls share it."""
+    key, pools = (model, tuple(control_facts(facts, controls)), seed), _pools.get({})
+    if key not in pools:
+        pools.clear()
+        pools[key] = Pool(*key)
+    return pools[key]
+
+
 class Pool:
     """Control facts, in an order that the seed alone decides, so that like facts share their controls."""
 
     def __init__(self, model: Model, facts: Sequence[Fact], seed: int) -> None:
         self.model, self.seed = model, seed
         self._facts = sorted(facts, key=lambda fact: seed_for(seed, fact.id))
-        self.screen = Screen(model)
+        self.screen, self.clean = Screen(model), CleanGates(model)
         self._prompts: dict[Fact, list[Prompt]] = {}
         self._spellings: dict[str, tuple[int, ...]] = {}
         self._outcomes: dict[Passage, Outcome] = {}
@@ -65,18 +88,20 @@ class Pool:
 
         Each control gives one wording. Where a kind has few facts, they give several.
         """
-        found = {}
+        candidates, found = {}, {}
         for kind, related in self.related(fact).items():
-            most = QUOTAS[kind]
-            wordings = list(islice(filter(None, map(self.wordings, related)), 3 * most // 2))
-            each = 3 * most // 2 // max(len(wordings), 1)
-            turns = [own[turn] for turn in range(each) for own in wordings if turn < len(own)]
+            most = 3 * QUOTAS[kind] // 2
+            wordings = list(islice(filter(None, map(self.wordings, related)), most))
+            each = most // max(len(wordings), 1)
+            candidates[kind] = [own[turn] for turn in range(each) for own in wordings if turn < len(own)]
+        self.outcomes([prompt for turns in candidates.values() for prompt in turns])
+        for kind, turns in candidates.items():
             outcomes = dict(zip(turns, self.outcomes(turns), strict=True))
             answered = [prompt for prompt in turns if outcomes[prompt].prob >= LEAST_PROB]
             if kind == "same_subject":  # These are judged one by one, and one wording gives no interval.
                 known = {prompt.fact.id for prompt in answered}
                 answered = [prompt for prompt in turns if prompt.fact.id in known]
-            found[kind] = sorted(answered, key=lambda prompt: outcomes[prompt].rank > 1)[:most]
+            found[kind] = sorted(answered, key=lambda prompt: outcomes[prompt].rank > 1)[: QUOTAS[kind]]
         return {kind: prompts for kind, prompts in found.items() if prompts}
 
     def outcomes(self, prompts: Sequence[Passage]) -> list[Outcome]:

@@ -91,7 +91,7 @@ def specific(clean: CleanGates, targets: Sequence[Target], k: int) -> list[Choic
         probs = (outcome.prob for outcome in run(model, checks))
         kept = [s for s in active if s.settle([[next(probs) for _ in prompts] for prompts in s.checked])]
         growing = [search for search in kept if len(search.choice.units) < k]
-        retaken = gates(model, [zeroing(p, s.choice.units, s.site) for s in growing for p in s.wordings])
+        retaken = iter(gates(model, [(p, s.choice.units, s.site) for s in growing for p in s.wordings]))
         for search in growing:
             search.update([next(retaken) for _ in search.wordings])
     return [search.result() for search in searches]

@@ -1,17 +1,20 @@
 """Gradients in gates: one gate a unit, shared by all of a prompt's positions."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.engine.batches import batches
 from ffnmem.engine.memory import room_for
 from ffnmem.engine.reading import by_site, every_layer
-from ffnmem.engine.variants import SITES, Variant, change_units
+from ffnmem.engine.variants import SITES, Outcome, Variant, change_units
 from ffnmem.model.language_model import Model
 from ffnmem.model.network import Site
 from ffnmem.model.prompts import Passage, Prompt
@@ -20,6 +23,7 @@ from ffnmem.units import Pairs
 NO_UNITS = np.zeros((0, 2), dtype=np.int64)
 # The log-odds of a near-certain answer are mostly rounding error.
 _LEAST_DOUBT = 0.02
+_BEFORE_SUBJECT = 6
 
 
 @dataclass(frozen=True)
@@ -38,24 +42,47 @@ def zeroing(prompt: Passage, units: Pairs, site: Site = "neurons") -> Variant:
     return Variant(prompt, change_units(units, range(len(prompt)), site=site))
 
 
-def gates(model: Model, variants: Sequence[Variant]) -> Iterator[Gates]:
-    """The gates of the neurons and of attention's channels, in each variant of a prompt."""
-    waiting, sites = iter(variants), list(SITES.values())
-    for batch in batches(model, [variant.prompt for variant in variants], "Taking gradients"):
-        reading = [
-            replace(next(waiting), reads=every_layer(model, range(len(p)), *sites)) for p in batch.prompts
+def near_subject(model: Model, prompt: Passage) -> range:
+    """The positions that a search considers.
+
+    A causal model's positions long before the subject can't hold a fact about it. Leaving them out lets the
+    prompts share that opening.
+    """
+    return range(0 if model.masked else max(0, min(prompt.subject, default=0) - _BEFORE_SUBJECT), len(prompt))
+
+
+def gates(model: Model, asked: Sequence[tuple[Prompt, Pairs, Site]]) -> list[Gates]:
+    """The gates of the neurons and of attention's channels in each prompt, with some units zeroed."""
+    waiting, sites, found = iter(asked), list(SITES.values()), []
+    for batch in batches(
+        model, [prompt for prompt, *_ in asked], "Taking gradients", read=partial(near_subject, model)
+    ):
+        variants = []
+        for prompt, units, site in islice(waiting, len(batch.prompts)):
+            near = near_subject(model, prompt)
+            variants.append(
+                Variant(prompt, change_units(units, near, site=site), every_layer(model, near, *sites))
+            )
+        outcomes = batch.run(variants, gradient=True)
+        sums = [
+            _sums(model, prompt, outcome) for prompt, outcome in zip(batch.prompts, outcomes, strict=True)
         ]
-        for prompt, outcome in zip(batch.prompts, batch.run(reading, gradient=True), strict=True):
-            doubt = 1 if prompt.contested else max(-math.expm1(outcome.logprob), _LEAST_DOUBT)
-            parts, subject = (
-                by_site(model, sites, outcome.products),
-                list(prompt.subject or range(len(prompt))),
+        on_cpu = {site: torch.stack([own[site] for own in sums]).cpu() for site in sites}
+        for number, outcome in enumerate(outcomes):
+            found.append(
+                Gates(outcome.prob, *({s: x[number, n].clone() for s, x in on_cpu.items()} for n in (0, 1)))
             )
-            sums = (
-                {s: x[:, own].sum(1).cpu() / doubt for s, x in parts.items()}
-                for own in (slice(None), subject)
-            )
-            yield Gates(outcome.prob, *sums)
+    return found
+
+
+def _sums(model: Model, prompt: Prompt, outcome: Outcome) -> dict[Site, Float[Tensor, "2 layer unit"]]:
+    """Each unit's part from all the positions that were read, and from the subject's."""
+    doubt = 1 if prompt.contested else max(-math.expm1(outcome.logprob), _LEAST_DOUBT)
+    near, sums = near_subject(model, prompt), {}
+    for site, x in by_site(model, list(SITES.values()), outcome.products).items():
+        subject = torch.stack([x[:, position - near.start] for position in prompt.subject or near]).sum(0)
+        sums[site] = torch.stack([x.sum(1), subject]) / doubt
+    return sums
 
 
 class CleanGates:
@@ -66,8 +93,10 @@ class CleanGates:
         self._kept: dict[Prompt, Gates] = {}
 
     def of(self, prompts: Sequence[Prompt]) -> dict[Prompt, Gates]:
-        if len(self._kept) > room_for(self.model, 4 * self.model.n_layers * self.model.n_neurons):
+        if len(self._kept) > room_for(self.model, 10 * self.model.n_layers * self.model.n_neurons):
             self._kept = {prompt: self._kept[prompt] for prompt in prompts if prompt in self._kept}
-        new = sorted((prompt for prompt in dict.fromkeys(prompts) if prompt not in self._kept), key=len)
-        self._kept.update(zip(new, gates(self.model, list(map(Variant, new))), strict=True))
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._kept]
+        self._kept.update(
+            zip(new, gates(self.model, [(prompt, NO_UNITS, "neurons") for prompt in new]), strict=True)
+        )
         return {prompt: self._kept[prompt] for prompt in prompts}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
@@ -12,7 +11,7 @@ import pandas as pd
 import torch
 
 from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.localise.controls import Controls, Pool, control_facts, settle_controls
+from ffnmem.localise.controls import Controls, Pool, pool_of, settle_controls
 from ffnmem.localise.erasure import Choice, Target, specific
 from ffnmem.localise.gates import NO_UNITS, CleanGates
 from ffnmem.localise.knowledge_neurons import adapts_with, knowledge_neurons
@@ -71,7 +70,7 @@ def locate(
     facts = list(dict.fromkeys(as_facts(facts)))
     if method == "knowledge_neurons":
         return knowledge_neurons(model, facts, k=k, **options)
-    pool, clean = Pool(model, control_facts(facts, controls), seed), CleanGates(model)
+    pool = pool_of(model, facts, controls, seed)
     tables = []
     for block in blocks(model, facts, "Locating facts"):
         if method == "transplant":
@@ -79,10 +78,17 @@ def locate(
         else:
             controlled = (_controls(pool, own) if method == "specific" else {} for own in block)
             targets = [Target(own[:MOST_WORDINGS], c) for own, c in zip(block, controlled, strict=True)]
-            with pool.screen.ranking() if method == "specific" else nullcontext():
-                chosen = choose(clean, targets, k)
+            chosen = chosen_by(choose, pool, targets, k)
         tables += [neuron_table(model, own[0].fact, c) for own, c in zip(block, chosen, strict=True)]
     return for_facts(pd.concat(tables, ignore_index=True), facts)
+
+
+def chosen_by(choose: Selector, pool: Pool, targets: Sequence[Target], k: int) -> list[Choice]:
+    """The specific search only ranks by its gradients, so it may take them in bfloat16."""
+    if choose is not specific:
+        return choose(CleanGates(pool.model), targets, k)
+    with pool.screen.ranking():
+        return specific(pool.clean, targets, k)
 
 
 def _controls(pool: Pool, wordings: Sequence[Prompt]) -> Controls:

@@ -1,23 +1,25 @@
 """Whose neurons erase a fact? They are zeroed, and held-out wordings and controls are measured."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float
+from numpy import ndarray
 
 from ffnmem.engine.batches import Batch, run
-from ffnmem.engine.reading import read_site
+from ffnmem.engine.reading import every_layer, read_site
 from ffnmem.engine.variants import Variant, change_units
 from ffnmem.facts.fact import Fact
 from ffnmem.localise.chance import matched_random
 from ffnmem.localise.controls import Pool
-from ffnmem.localise.erasure import Choice, Target, specific
+from ffnmem.localise.erasure import Choice, Target
 from ffnmem.localise.folds import Evidence, Part
-from ffnmem.localise.gates import CleanGates, zeroing
-from ffnmem.localise.locating import Selector, for_choosing
+from ffnmem.localise.gates import near_subject, zeroing
+from ffnmem.localise.locating import Selector, chosen_by, for_choosing
 from ffnmem.localise.swaps import fact_swaps
 from ffnmem.model.alignment import matching
 from ffnmem.model.language_model import Model
@@ -30,6 +32,8 @@ from ffnmem.units import Pairs
 # The sizes at which the curve of erasure is measured, beside the search's own limit.
 _SIZES = (5, 20, 60)
 _CHOOSING_WORDINGS, _PATCHED_PEERS, _RIVAL_CONTROLS = 3, 2, 2
+# No more random sets are run if each of the first leaves this many more nats than the located set does.
+_FIRST_SAMPLES, _CLEAR_LEAD = 19, 1.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,6 @@ class Erasure:
     """What all facts' tests share. `baselines` names those of "null" and "rival" that are searched too."""
 
     pool: Pool
-    clean: CleanGates
     choose: Selector
     k: int
     samples: int
@@ -62,15 +65,12 @@ class Erasure:
         extra = {"rival": replace(targets[0], site="channels")} if "rival" in self.baselines else {}
         if wrong:
             extra["null"] = replace(targets[0], wordings=self._asking(targets[0].wordings, wrong))
-        with self.pool.screen.ranking() if self.choose is specific else nullcontext():
-            found = self.choose(self.clean, [*targets, *extra.values()], self.k)
+        found = chosen_by(self.choose, self.pool, [*targets, *extra.values()], self.k)
         chosen, unseen = (
             dict(zip(extra, found[len(targets) :], strict=True)),
             {evidence.unseen: judging.wordings},
         )
-        trials = [
-            t for split in range(len(targets)) for t in self._judged(evidence, split, found[split].units)
-        ]
+        trials = list(self._judged(evidence, [choice.units for choice in found]))
         trials += _zeroed("located", found[0].units, {"text": texts})
         trials += _patches(self.pool, judging, found[0].units)
         if wrong:
@@ -79,7 +79,12 @@ class Erasure:
         if "rival" in chosen:
             few = {kind: prompts[:_RIVAL_CONTROLS] for kind, prompts in judging.controls.items()}
             trials += _zeroed("rival", chosen["rival"].units, unseen | few, site="channels")
-        return found[0], _effects(self.pool, evidence.fact, trials)
+        effects = _effects(self.pool, evidence.fact, [t for t in trials if t.sample <= _FIRST_SAMPLES])
+        if (later := [t for t in trials if t.sample > _FIRST_SAMPLES]) and not _clear(
+            effects, evidence.unseen
+        ):
+            effects = pd.concat([effects, _effects(self.pool, evidence.fact, later)], ignore_index=True)
+        return found[0], effects
 
     def _target(self, choosing: Part) -> Target:
         probs = dict(zip(choosing.wordings, self.pool.outcomes(choosing.wordings), strict=True))
@@ -98,12 +103,29 @@ class Erasure:
             p for prompt in prompts for p in encode_fact(self.pool.model, prompt.alone.with_answer(answer))
         ]
 
-    def _judged(self, evidence: Evidence, split: int, units: Pairs) -> Iterator[Trial]:
+    def _judged(self, evidence: Evidence, chosen: Sequence[Pairs]) -> Iterator[Trial]:
+        # Random sets are tried on the likeliest held-out wording alone, which is enough to rank them.
+        likeliest = [
+            own.wordings[int(np.argmax([outcome.prob for outcome in self.pool.outcomes(own.wordings)]))]
+            for _, own in evidence.folds
+        ]
+        model, distinct = self.pool.model, list(dict.fromkeys(likeliest))
+        reads = [Variant(p, reads=every_layer(model, near_subject(model, p), "neurons")) for p in distinct]
+        outcomes = Batch(model, distinct).run(reads, head=False)
+        sizes = torch.stack([torch.stack(outcome.values).abs().mean(1) for outcome in outcomes]).cpu().numpy()
+        for split, first in enumerate(likeliest):
+            yield from self._split(evidence, split, chosen[split], first, sizes[distinct.index(first)])
+
+    def _split(
+        self,
+        evidence: Evidence,
+        split: int,
+        units: Pairs,
+        first: Prompt,
+        sizes: Float[ndarray, "layer neuron"],
+    ) -> Iterator[Trial]:
         judging, unseen = evidence.folds[split][1], evidence.unseen
         yield from _zeroed("located", units, {unseen: judging.wordings, **judging.controls}, split)
-        # Random sets are tried on the likeliest held-out wording alone, which is enough to rank them.
-        first = judging.wordings[int(np.argmax([own.prob for own in self.pool.outcomes(judging.wordings)]))]
-        sizes = read_site(Batch(self.pool.model, [first]), "all")[0].abs().mean(1).cpu().numpy()
         rng = np.random.default_rng(seed_for(self.pool.seed, evidence.fact.id, "chance", split))
         numbers = range(1, self.samples + 1)[split :: len(evidence.folds)]
         random = matched_random(sizes, units, len(numbers), rng)
@@ -112,6 +134,14 @@ class Erasure:
         for k in [*(size for size in _SIZES if size < self.k), self.k]:
             yield from (Trial("located", unseen, zeroing(p, units[:k]), split, k=k) for p in judging.wordings)
             yield Trial("random", unseen, zeroing(first, random[0][:k]), split, k=k)
+
+
+def _clear(effects: pd.DataFrame, test: str) -> bool:
+    """Whether the located sets beat every random one by so much that more of those would change nothing."""
+    rows = effects[(effects["test"] == test) & (effects["k"] == 0)]
+    random, located = (rows[rows["choice"] == choice] for choice in ("random", "located"))
+    paired = random.merge(located, on=["split", "prompt"])
+    return bool((paired["logprob_after_x"] > paired["logprob_after_y"] + _CLEAR_LEAD).all())
 
 
 def _zeroed(

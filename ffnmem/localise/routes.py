@@ -70,9 +70,7 @@ class Route:
             }
 
         self.base = recorded(bench.batch.run(variants, gradient=gradient))
-        with applied(self.model, self.transplant):
-            self._batch.keep_trunk()
-        self.moved = recorded(self.run(variants, gradient=gradient))
+        self.moved = recorded(self.run(variants, gradient=gradient, keep=True))
 
     def run(self, variants: Iterable[Variant], **wanted: bool) -> list[Outcome]:
         """Run variants of the peers' prompts, with the transplant in place."""

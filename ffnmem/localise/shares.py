@@ -7,9 +7,10 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
+from ffnmem.engine.schedule import keeping_openings
 from ffnmem.engine.variants import Change, Variant
 from ffnmem.facts.fact import Facts, as_facts
-from ffnmem.localise.controls import Pool, control_facts, settle_controls
+from ffnmem.localise.controls import pool_of, settle_controls
 from ffnmem.localise.peers import FEWEST_PEERS, Peer, peers
 from ffnmem.localise.swaps import Bench, Swap, fact_swaps, name_swaps, swap_wordings
 from ffnmem.model.language_model import Model
@@ -45,11 +46,12 @@ def ffn_share(model: Model, facts: Facts, *, controls: Facts | None = None, seed
     A share is NaN if the fact has no peers, or the model doesn't tell its subject from theirs.
     """
     facts = list(dict.fromkeys(as_facts(facts)))
-    pool, tables = Pool(model, control_facts(facts, controls), seed), []
+    pool, tables = pool_of(model, facts, controls, seed), []
     for fact in facts:
         first_prompt(model, fact).positions("subject")  # refuses a fact that has none
         wordings = list(chain(*swap_wordings(pool, encode_fact(model, fact.with_answer(fact.answer)))))
-        tables.append(shares(model, wordings, peers(pool, wordings[0])).assign(fact=str(fact.id)))
+        with keeping_openings(model, wordings):
+            tables.append(shares(model, wordings, peers(pool, wordings[0])).assign(fact=str(fact.id)))
     table = pd.concat(tables, ignore_index=True)[COLUMNS]
     if lacking := table.query("readout == 'answer' and share != share")["fact"].unique().tolist():
         logging.getLogger("ffnmem").warning(

@@ -62,8 +62,8 @@ class Swap:
         """
         pairs = list(enumerate(zip(self.source.targets, self.own.targets, strict=False)))
         differing = [(row, ours, theirs) for row, (ours, theirs) in pairs if ours != theirs]
-        rows, ours, theirs = map(list, zip(*(differing if self.masked else differing[:1]), strict=True))
-        return (log_probs[rows, ours] - log_probs[rows, theirs]).sum()
+        gaps = (log_probs[row, ours] - log_probs[row, theirs] for row, ours, theirs in differing)
+        return torch.stack(list(islice(gaps, None if self.masked else 1))).sum()
 
 
 def led_in(model: Model, wording: Prompt, number: int) -> Prompt:
@@ -144,11 +144,10 @@ class Bench:
         self.target = {swap: swap.own if own else swap.base for swap in swaps}
         prompts = list(dict.fromkeys([*(swap.source for swap in swaps), *self.target.values()]))
         self.batch = Batch(model, prompts)
-        if model.shares_prefix:  # Otherwise nothing lies below or before a change in the first layer.
-            self.batch.keep_trunk()
+        self._donated: dict[tuple[Prompt, Prompt, Site], Tensor] = {}
         variants = [Variant(p, reads=every_layer(model, p.positions("subject"), *sites)) for p in prompts]
         self.clean: dict[Prompt, Outcome] = dict(
-            zip(prompts, self.batch.run(variants, distribution=True), strict=True)
+            zip(prompts, self.batch.run(variants, distribution=True, keep=True), strict=True)
         )
         self.states: dict[Prompt, States] = {
             p: by_site(model, sites, o.values) for p, o in self.clean.items()
@@ -156,9 +155,10 @@ class Bench:
 
     def donated(self, target: Prompt, donor: Prompt, site: Site) -> Float[Tensor, "layer position unit"]:
         """The donor's activations, aligned with the target's subject."""
-        return self.states[donor][site][
-            :, [donor.positions("subject").index(p) for p in matching(target, donor, "subject")]
-        ]
+        if (key := (target, donor, site)) not in self._donated:
+            rows = [donor.subject.index(position) for position in matching(target, donor, "subject")]
+            self._donated[key] = torch.stack([self.states[donor][site][:, row] for row in rows], 1)
+        return self._donated[key]
 
     def transplant(self, swap: Swap, units: Pairs) -> list[Change]:
         """Give these neurons, at the peer's subject, the activations that they have at the source's."""
@@ -192,5 +192,5 @@ class Bench:
         found = []
         for (swap, _), outcome in zip(trials, outcomes, strict=True):
             gap = self.donated(self.target[swap], swap.source, "neurons") - torch.stack(outcome.values)
-            found.append((outcome, (gap * torch.stack(outcome.gradients)).sum(1).cpu()))
-        return found
+            found.append((gap * torch.stack(outcome.gradients)).sum(1))
+        return list(zip(outcomes, torch.stack(found).cpu(), strict=True))

@@ -6,20 +6,20 @@ from typing import Any
 
 import pandas as pd
 
+from ffnmem.engine.schedule import keeping_openings
 from ffnmem.facts.corpus import Corpus, bundled_corpus, read_corpus
 from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.localise import carrying, shares
 from ffnmem.localise.carrying import Carrying
-from ffnmem.localise.controls import Pool, control_facts, script_of, settle_controls
+from ffnmem.localise.controls import pool_of, script_of, settle_controls
 from ffnmem.localise.erasure import Choice
-from ffnmem.localise.folds import gather
-from ffnmem.localise.gates import CleanGates
+from ffnmem.localise.folds import Evidence, gather
 from ffnmem.localise.knowing import knowledge
 from ffnmem.localise.locating import FACTS_AT_A_TIME, blocks, neuron_table, selector
 from ffnmem.localise.ownership import Erasure
 from ffnmem.localise.verdict import Verdict
 from ffnmem.model.language_model import Model, checked
-from ffnmem.model.prompts import Passage, excerpts
+from ffnmem.model.prompts import Passage, Prompt, excerpts
 from ffnmem.model.scope import isolated
 from ffnmem.splitting import splits
 from ffnmem.units import for_facts
@@ -59,9 +59,9 @@ def verify(
 
     Neurons are chosen on two thirds of a fact's wordings, peers and controls, and judged on the rest, in
     three splits. `method` is the search for neurons that erase the fact. It takes up to `k`, by default
-    0.5% of all, and `samples` matched random sets give its p-value. Harm to ordinary text is measured on
-    the first texts of `corpus`, by default the package's own. The verdict is about the answer, and ignores
-    a rival.
+    0.5% of all, and up to `samples` matched random sets give its p-value. Harm to ordinary text is measured
+    on the first texts of `corpus`, by default the package's own. The verdict is about the answer, and
+    ignores a rival.
 
     `baselines` also aims the search at a wrong answer and at attention's channels. No answer rests on them.
     """
@@ -73,32 +73,19 @@ def verify(
         replace(fact, against=None, id=str(fact.id)) if fact.against else fact
         for fact in dict.fromkeys(as_facts(facts))
     ]
-    pool = Pool(model, control_facts(facts, controls), seed)
+    pool = pool_of(model, facts, controls, seed)
     searched = ("null",) if method == "knowledge_neurons" else ("null", "rival")
-    erasure = Erasure(pool, CleanGates(model), choose, k, samples, searched if baselines else ())
+    erasure = Erasure(pool, choose, k, samples, searched if baselines else ())
     given = None if corpus is None else _text(model, corpus)
     texts = {script: given or _text(model, bundled_corpus(script)) for script in set(map(script_of, facts))}
     tables: dict[str, list[pd.DataFrame]] = {
         name: [] for name in ("neurons", "effects", "erasures", "known", *_COLUMNS)
     }
     for (prompts,) in blocks(model, facts, "Verifying facts", size=1):
-        evidence = gather(pool, prompts)
-        fact, key = evidence.fact, {"fact": str(evidence.fact.id)}
-        known = knowledge(pool, prompts[:1], [[peer.subject for peer in evidence.peers]])
-        choice, effects = erasure.test(evidence, texts[script_of(fact)])
-        found = {"known": known.assign(subject=fact.subject if prompts[0].subject else "")}
-        found["effects"] = effects[effects["k"] == 0].drop(columns="k")
-        found["erasures"] = effects.loc[effects["k"] > 0, _ERASURES]
-        found["neurons"] = neuron_table(model, fact, choice)
-        if evidence.peers:
-            found["peers"] = pd.DataFrame([key | asdict(peer) for peer in evidence.peers])
-        if evidence.peers and known["likely"][0]:
-            found["shares"] = shares.shares(model, evidence.wordings, evidence.peers).assign(**key)[
-                shares.COLUMNS
-            ]
-            if carried := Carrying.search(pool, evidence, min(most, 200)):
-                found["transplants"], best = carried.test(seed), carried.chosen[0]
-                found["carriers"] = neuron_table(model, fact, Choice(best.units[:most], best.scores[:most]))
+        with keeping_openings(model, prompts):
+            evidence = gather(pool, prompts)
+            with keeping_openings(model, [*prompts, *evidence.wordings]):
+                found = _tested(erasure, evidence, prompts[0], texts[script_of(evidence.fact)])
         for name, table in found.items():
             tables[name].append(table)
     joined = {
@@ -108,6 +95,30 @@ def verify(
     for name in ("neurons", "carriers"):
         for_facts(joined[name], facts)
     return Verdict(**joined, few=most)
+
+
+def _tested(
+    erasure: Erasure, evidence: Evidence, first: Prompt, texts: list[Passage]
+) -> dict[str, pd.DataFrame]:
+    """One fact's rows of each of the verdict's tables. `first` is its first usable wording."""
+    pool, fact, key = erasure.pool, evidence.fact, {"fact": str(evidence.fact.id)}
+    model, most = pool.model, few(pool.model)
+    known = knowledge(pool, [first], [[peer.subject for peer in evidence.peers]])
+    choice, effects = erasure.test(evidence, texts)
+    found = {"known": known.assign(subject=fact.subject if first.subject else "")}
+    found["effects"] = effects[effects["k"] == 0].drop(columns="k")
+    found["erasures"] = effects.loc[effects["k"] > 0, _ERASURES]
+    found["neurons"] = neuron_table(model, fact, choice)
+    if evidence.peers:
+        found["peers"] = pd.DataFrame([key | asdict(peer) for peer in evidence.peers])
+    if evidence.peers and known["likely"][0]:
+        found["shares"] = shares.shares(model, evidence.wordings, evidence.peers).assign(**key)[
+            shares.COLUMNS
+        ]
+        if carried := Carrying.search(pool, evidence, min(most, 200)):
+            found["transplants"], best = carried.test(pool.seed), carried.chosen[0]
+            found["carriers"] = neuron_table(model, fact, Choice(best.units[:most], best.scores[:most]))
+    return found
 
 
 def _text(model: Model, corpus: Corpus) -> list[Passage]:

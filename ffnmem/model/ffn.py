@@ -57,6 +57,8 @@ class FFN:
 
     def values(self, neurons: Int[Tensor, " neuron"]) -> Float[Tensor, "neuron model"]:
         """A copy of the neurons' values, in at least fp32."""
+        if self.experts is None:  # Finding each neuron's weight would make a GPU wait.
+            return full_precision((values := self.all_values()[0])[neurons.to(values.device)])
         parts = list(self._parts(neurons))
         rows = torch.cat([full_precision(view(weight.detach())[index]) for weight, view, index, _ in parts])
         return rows if len(parts) == 1 else rows[torch.cat([places for *_, places in parts]).argsort()]

@@ -24,11 +24,12 @@ class Screen:
     """Holds a bfloat16 copy of the model's projections as they are now, which is made at first use."""
 
     def __init__(self, model: Model) -> None:
+        """The copy may take half of the model's memory budget. A larger model is ranked in fp32."""
         self.model, self._copies = model, {}  # type: ignore[var-annotated]
         pays = model.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
         modules = filter(is_projection, nn.Module.modules(model.network.hf)) if pays else ()
         large = [m for m in modules if m.weight.numel() >= _LEAST_WEIGHTS and m.weight.dtype == torch.float32]  # type: ignore[operator]
-        self._modules = large if 2 * sum(matrix(m).numel() for m in large) <= model.memory else []
+        self._modules = large if 4 * sum(matrix(m).numel() for m in large) <= model.memory else []
 
     @contextmanager
     def ranking(self) -> Iterator[None]:

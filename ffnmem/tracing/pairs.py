@@ -68,9 +68,10 @@ def paired(
         cleans = _record(clean_batch, clean_sites, gradient=False)
         origins: dict[Prompt, Recording] = {}
         for batch in batches(model, _corrupted(cleans, corrupt, origins)):
-            if not gradient:
-                batch.keep_trunk()
-            runs = [(origins.pop(run.prompt), run) for run in _record(batch, corrupted_sites, gradient)]
+            runs = [
+                (origins.pop(run.prompt), run)
+                for run in _record(batch, corrupted_sites, gradient, keep=not gradient)
+            ]
             yield batch, [Pair(clean, run, align(clean.prompt, run.prompt)) for clean, run in runs]
 
 
@@ -114,10 +115,12 @@ def _corrupted(
             yield prompt
 
 
-def _record(batch: Batch[Prompt], sites: Sequence[Site], gradient: bool) -> list[Recording]:
+def _record(
+    batch: Batch[Prompt], sites: Sequence[Site], gradient: bool, keep: bool = False
+) -> list[Recording]:
     gather = partial(by_site, batch.model, sites)
     variants = [Variant(p, reads=every_layer(batch.model, range(len(p)), *sites)) for p in batch.prompts]
     return [
         Recording(prompt, run.logprob, gather(run.values), gather(run.gradients) if gradient else {})
-        for prompt, run in zip(batch.prompts, batch.run(variants, gradient=gradient), strict=True)
+        for prompt, run in zip(batch.prompts, batch.run(variants, gradient=gradient, keep=keep), strict=True)
     ]

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import islice
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from numpy import ndarray
 from torch import Tensor
@@ -99,4 +100,4 @@ def _variants(
 
 def _rows(states: Float[Tensor, "position unit"], positions: list[int]) -> Float[Tensor, "kept unit"]:
     """One position, the usual case, is a view that costs no copy."""
-    return states[positions[0]] if len(positions) == 1 else states[positions]
+    return states[positions[0]] if len(positions) == 1 else torch.stack([states[p] for p in positions])

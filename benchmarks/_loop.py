@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from ffnmem import Model
 from ffnmem.engine import answers, forward
-from ffnmem.engine import batches as engine
+from ffnmem.engine import schedule as engine
 from ffnmem.engine.variants import Variant
 from ffnmem.model.scope import current
 
@@ -45,7 +45,7 @@ def needs(model: Model, work: Callable[[], Any]) -> list[Need]:
 
     class Counting(forward.Pass):
         def forward(self, **options: Any) -> torch.Tensor:
-            for need in of(self.variants):
+            for need in of([branch.variant for branch in self.branches if not branch.stop]):
                 need.backward |= torch.is_grad_enabled()
             return super().forward(**options)
 

@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("[a-z]*.py")) if path.stem != "run"}
+SCRIPTS = {
+    path.stem: path
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    if path.stem not in ("run", "large_model")
+}
 
 
 def main() -> None:

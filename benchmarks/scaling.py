@@ -10,7 +10,7 @@ def main() -> None:
     _, verbs = from_command_line(__doc__, "distilbert/distilgpt2")
     print("| Verb | Facts | Seconds | Growth | MB |")
     for name, verb in verbs.items():
-        usual = verb.many // 2
+        usual = max(1, verb.many // 4)
         verb.call(distinct_facts(1))
         (_, quick, small), (_, slow, large) = (
             measured(partial(verb.call, distinct_facts(count))) for count in (usual, 10 * usual)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from _loop import Loop, needs
 from _timing import timed
-from _verbs import POOL, VALUES_A_FACT, distinct_facts, from_command_line
+from _verbs import GENERATED, POOL, VALUES_A_FACT, asked, distinct_facts, from_command_line
 
 import ffnmem
 from ffnmem import Fact
@@ -30,7 +30,13 @@ def beside_passes(name: str, model: ffnmem.Model, plain: torch.nn.Module, facts:
         words = torch.randn(2 + 2 * len(facts), every)
         return 999 * timed(lambda: [(g.mean(0), g.var(0)) for g in words.tensor_split([2])], repeats=3)[1]
 
+    def writing() -> float:
+        ids = torch.tensor([encode(model, facts[0])[0].ids])
+        options = {"max_new_tokens": GENERATED, "min_new_tokens": GENERATED, "do_sample": False}
+        return 2 * len(facts) * timed(partial(plain.generate, ids, **options))[1]
+
     return {
+        "generate": writing,
         "project_values": lambda: reading(VALUES_A_FACT * len(facts)),
         "logit_lens": lambda: len(facts) * reading(2 * model.n_layers),
         "attribute, logprob_increase": lambda: len(facts) * reading(POOL),
@@ -41,14 +47,15 @@ def beside_passes(name: str, model: ffnmem.Model, plain: torch.nn.Module, facts:
 
 def main() -> None:
     model, verbs = from_command_line(__doc__, "EleutherAI/pythia-160m")
-    loop, (short,) = Loop(model), distinct_facts(1)
+    posed = asked if model.vocabulary.template else list
+    loop, (short,) = Loop(model), posed(distinct_facts(1))
     lead = " ".join(" ".join(bundled_corpus("en")).split()[:80])
     long = replace(short, prompt=f"{lead}. {short.prompt}")
     print(f"| Verb | 1 fact | 1 fact of {len(encode(model, long)[0])} tokens | Many | Facts | Batched |")
     for name, verb in verbs.items():
         verb.call([short])  # fills the caches, for the count as for the timing
         cells = []
-        for facts in ([short], [long], distinct_facts(verb.many)):
+        for facts in ([short], [long], posed(distinct_facts(verb.many))):
             work = partial(verb.call, facts)
             runs, beside = needs(model, work), beside_passes(name, model, loop.plain, facts)
             ours = timed(work)[1]

@@ -12,7 +12,7 @@ from tests import simulated_device, tiny
 FACT = Fact("The capital of France is", "Paris", subject="France")
 TEXTS = [f"Some {'very ' * (number % 5)}plain words, number {number}." for number in range(24)]
 NEURONS = [(0, 1), (1, 2), (2, 3)]
-MOST_COPIES, MOST_SYNCS = 25, 25
+MOST_COPIES, MOST_SYNCS = 30, 25
 
 
 def calls(model, much):

@@ -1,6 +1,7 @@
 """Every verb on a model that is spread over two simulated devices: `python -m tests.on_devices [NAME ...]`.
 
 The verbs that the oracle judges must equal it, and the others must give what they give on the CPU.
+With `--cuda` as the first argument, the model is on a real GPU instead.
 """
 
 import os
@@ -71,7 +72,7 @@ def verdicts(model):
     )
 
 
-def main(names):
+def main(names, cuda):
     with tempfile.TemporaryDirectory() as scratch:
         dtypes = {name: SAMPLE.get(name, torch.float32) for name in names or SAMPLE}
         folders = {name: tiny.save(name, f"{scratch}/{name}", dtype) for name, dtype in dtypes.items()}
@@ -82,18 +83,23 @@ def main(names):
             name: list(verbs[name](ffnmem.load_model(folders[name], device="cpu"))) for name in folders
         }
         os.environ["FFNMEM_CACHE"] = f"{scratch}/simulated"
-        simulated_device.install()
+        if not cuda:
+            simulated_device.install()
         for name, folder in folders.items():
             judge = Oracle(folder)
-            model = ffnmem.load_model(folder, device=spread(judge), dtype=dtypes.get(name))
-            assert {str(model.values(layer).device) for layer in (0, 1)} == {"sim:0", "sim:1"}
+            model = ffnmem.load_model(
+                folder, device="cuda" if cuda else spread(judge), dtype=dtypes.get(name)
+            )
+            assert {str(model.values(layer).device) for layer in (0, 1)} == (
+                {"cuda:0"} if cuda else {"sim:0", "sim:1"}
+            )
             assert model.refusals == ffnmem.load_model(folder, device="cpu").refusals, model.refusals
             errors = every_verb.errors(model, judge) if name in dtypes else {}
             assert all(error is None or error <= every_verb.TOLERANCE for error in errors.values()), errors
             for found, table in zip(verbs[name](model), expected[name], strict=True):
                 pd.testing.assert_frame_equal(found, table, atol=every_verb.TOLERANCE, rtol=1e-3)
-            print(f"{name}: every verb gives the same on two devices.", flush=True)
+            print(f"{name}: every verb gives the same on {'CUDA' if cuda else 'two devices'}.", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([name for name in sys.argv[1:] if name != "--cuda"], "--cuda" in sys.argv)

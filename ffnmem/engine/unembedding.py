@@ -70,15 +70,19 @@ class Readout:
     ) -> Iterator[Float[Tensor, "some vocabulary"]]:
         """The readings of consecutive blocks of vectors. Layers with few vectors share a block."""
         size = logit_rows(self.model)
-        waiting = torch.zeros(0, self._weight.shape[1], device=self.model.device)
+        waiting = torch.zeros(0, self.model.d_model, device=self.model.device)
         for layer, vectors in by_layer:
             with self.model.network.running():
-                *full, waiting = torch.cat([waiting, self._features(layer, vectors)]).split(size)
+                *full, waiting = torch.cat([waiting, self._written(layer, vectors)]).split(size)
             yield from map(self._centred, full)
         if len(waiting):
             yield self._centred(waiting)
 
-    def _centred(self, features: Float[Tensor, "vector feature"]) -> Float[Tensor, "vector vocabulary"]:
+    def _centred(self, vectors: Float[Tensor, "vector model"]) -> Float[Tensor, "vector vocabulary"]:
+        if self._jacobian is None:
+            features = _without_bias(self._before_unembedding, vectors)
+        else:
+            features = linear(vectors, self._jacobian)
         logits = linear(features, self._weight).float()
         logits = logits.sub_(logits.mean(1, keepdim=True))
         return logits if self._gain == 1 else logits.mul_(self._gain)
@@ -92,14 +96,10 @@ class Readout:
         ):
             return round(float(self.model.network.head(state.to(self.model.arithmetic))) / small, 6)
 
-    def _features(
-        self, layer: int, vectors: Float[Tensor, "vector model"]
-    ) -> Float[Tensor, "vector feature"]:
+    def _written(self, layer: int, vectors: Float[Tensor, "vector model"]) -> Float[Tensor, "vector model"]:
         if (norm := self.model.network.wiring[layer].norm) is not None:
             vectors = _without_bias(norm, self._unit(vectors))
-        if self._jacobian is None:
-            return _without_bias(self._before_unembedding, self._unit(vectors))
-        return linear(self._unit(vectors), self._jacobian)
+        return self._unit(vectors)
 
     def _unit(self, vectors: Float[Tensor, "vector model"]) -> Float[Tensor, "vector model"]:
         unit = torch.nn.functional.normalize(vectors.float(), dim=1) * vectors.shape[1] ** 0.5

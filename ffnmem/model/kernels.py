@@ -20,8 +20,10 @@ from ffnmem.model.widening import HALVES, full_precision, stored
 # torch sends fp32 products to MKL, which runs at half the speed of torch's own oneDNN on AMD processors
 # with AVX-512. With AVX2 alone, MKL is the faster.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# oneDNN keeps a kernel and its scratch memory for each of its last 1,024 shapes, and batches seldom repeat.
-_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32", "LRU_CACHE_CAPACITY": "32"}
+# oneDNN compiles a kernel for each shape and keeps the last 1,024. So many would fragment the heap.
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY": "192"}
+# Compiling costs as much as a small product, so those are padded to a multiple of 8 rows, and shapes recur.
+_PADDED_ROWS, _ROW_STEP = range(9, 256), 8
 # Half-precision weights are widened this many at a time. On a CPU they then stay in its cache.
 _WIDENED_ON_CPU, _WIDENED_ON_GPU = 2**20, 2**26
 
@@ -29,7 +31,12 @@ _thread = threading.local()
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    count = len(rows)
+    if count in _PADDED_ROWS and count % _ROW_STEP:
+        rows = F.pad(rows, (0, 0, 0, -count % _ROW_STEP))
+    product = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return product.resize_(*x.shape[:-1], len(weight))  # A view could not be changed in place under autograd.
 
 
 def _onednn_works() -> bool:

@@ -9,6 +9,7 @@ from ffnmem import HoldRouting, Scale
 from ffnmem.engine.batches import run
 from ffnmem.engine.forward import Branch, Pass
 from ffnmem.engine.variants import Outcome, Read, Variant
+from ffnmem.localise.edges import Paths
 from ffnmem.model.prompts import encode
 from tests import planted, planted_mixture
 from tests.oracle import scaled
@@ -95,7 +96,7 @@ def test_the_table_of_experts_has_each_choice_and_its_effect(tiny, oracle):
         ffnmem.experts(tiny("gpt2"), FACT)
 
 
-def test_facts_taught_to_a_mixture_are_found_in_their_experts(tmp_path):
+def test_facts_taught_to_a_mixture_are_found_in_their_experts(tmp_path, monkeypatch):
     neurons = planted_mixture.save(tmp_path, seed=12)
     model, facts = ffnmem.load_model(tmp_path), list(neurons)
     for method in ("specific", "transplant"):
@@ -103,12 +104,15 @@ def test_facts_taught_to_a_mixture_are_found_in_their_experts(tmp_path):
         assert set(planted_mixture.ranks(found, neurons)) <= {1, 2, 3}
     verdict = ffnmem.verify(model, facts[0], controls=planted.FACTS, samples=19)
     assert planted_mixture.ranks(verdict.neurons, neurons)[0] == 1
+    # Estimates are to first order, so they must equal the exact effects of a change that is small enough.
+    whole = Paths._gaps.func
+    monkeypatch.setattr(Paths, "_gaps", property(lambda self: {k: x / 200 for k, x in whole(self).items()}))
     found = ffnmem.circuit(model, facts[0], controls=planted.FACTS)
     # The neuron was trained beside its own subject alone, so it takes others to carry the fact elsewhere.
     for table in (verdict.carriers, found.subject_neurons):
         assert planted_mixture.ranks(table, neurons)[0] <= 5
     edges = found.edges.dropna()
-    assert np.corrcoef(edges["estimate"], edges["exact"])[0, 1] > 0.5
+    assert np.corrcoef(edges["estimate"], edges["exact"])[0, 1] > 0.95
 
 
 def test_a_watching_hook_sees_and_changes_a_mixture_as_if_it_were_dense(tiny, oracle):

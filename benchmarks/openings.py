@@ -5,6 +5,7 @@ python benchmarks/openings.py [CAUSAL MODEL]
 
 import logging
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +33,12 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     forty = [replace(fact, paraphrases=()) for fact in ffnmem.sample(bundled, 40, seed=0)]
     capitals = [fact for fact in bundled if fact.id in ("capital/France/en", "capital/Egypt/en")]
     print(f"The opening has {len(model.vocabulary.split(OPENING.strip())[0])} tokens.")
+
+    def verify(own: Callable[[list[Fact]], list[Fact]]) -> None:
+        verdict = ffnmem.verify(model, own(capitals), controls=own(bundled), baselines=False)
+        if verdict.transplants["fact"].nunique() < len(capitals):
+            raise SystemExit("The model doesn't know both facts, so the verdicts do unlike work.")
+
     calls = {
         "score, 40 prompts": (lambda own: ffnmem.score(model, own(forty)), 5),
         "attribute, 10 prompts": (lambda own: ffnmem.attribute(model, own(forty[:10])), 1),
@@ -39,10 +46,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             lambda own: ffnmem.attribute(model, own(forty), method="gradient"),
             3,
         ),
-        "verify, 2 facts": (
-            lambda own: ffnmem.verify(model, own(capitals), controls=own(bundled), baselines=False),
-            1,
-        ),
+        "verify, 2 facts": (verify, 1),
     }
     for label, (call, repeats) in calls.items():
         bare, long = (

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ffnmem.engine.batches import run
 from ffnmem.engine.memory import cached_tokens
+from ffnmem.engine.openings import Opening, opening_of
 from ffnmem.engine.packing import Layout
+from ffnmem.engine.schedule import cost_of_a_pass
 from ffnmem.engine.taps import Taps
 from ffnmem.engine.uploads import Uploads
 from ffnmem.engine.variants import Change, Step, Variant, in_force, within
@@ -22,6 +24,7 @@ from ffnmem.model.scope import overriding
 from ffnmem.progress import progress
 
 _MOST_ROWS = 128
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # Given a count in place of a slice, Gemma 4 would hide the other positions from its last layers' hooks.
 _LAST = slice(-1, None)
 
@@ -70,19 +73,21 @@ def _fill_masks(model: Model, prompts: Sequence[Passage]) -> list[list[int]]:
 def _write(
     model: Model, prompts: Sequence[Passage], draws: Float[Tensor, "row token"] | None
 ) -> list[list[int]]:
-    """Padding goes on the left, so that every row's next token is in the last column."""
+    """Padding goes on the left, after any shared opening, so that all rows end in the last column."""
     network, device = model.network, model.device
     sizes, lengths = np.array([(prompt.answer[0] + 1, len(prompt)) for prompt in prompts]).T
     padding, numbers, width = sizes.max() - sizes, np.arange(len(prompts)), int(sizes.max())
     columns = np.arange(width + max(len(prompt.answer) for prompt in prompts) - 1) - padding[:, None]
-    real = torch.as_tensor(columns >= 0, device=device).long()
+    cache, start = _shared_opening(model, prompts, columns.shape[1])
+    real = torch.as_tensor((columns >= start) | (np.arange(columns.shape[1]) < start), device=device).long()
+    columns[:, :start] = np.arange(start)
     positions = torch.as_tensor(columns.clip(0, lengths[:, None] - 1), device=device)
     ids = torch.tensor(
-        [(0,) * n + p.ids[: width - n] for p, n in zip(prompts, padding, strict=True)], device=device
+        [(0,) * n + p.ids[start : width - n] for p, n in zip(prompts, padding, strict=True)], device=device
     )
     steps, ends = [list(_steps(model, prompt)) for prompt in prompts], model.end_tokens
     texts: list[list[int]] = [[] for _ in prompts]
-    cache, start, writing = None, 0, set(range(len(prompts)))
+    writing = set(range(len(prompts)))
     for step, stop in enumerate(range(width, columns.shape[1] + 1)):
         queries, taps = positions[:, start:stop], Taps(model)
         offset = numbers * (stop - start) + padding - start
@@ -107,6 +112,23 @@ def _write(
         if not writing:
             break
     return texts
+
+
+def _shared_opening(model: Model, prompts: Sequence[Passage], columns: int) -> tuple[Any, int]:
+    """A KV cache that holds the unchanged tokens with which all the prompts open, and their number."""
+    openings, config = (
+        [opening_of(model, Variant(p)) for p in prompts],
+        model.network.hf.config.get_text_config(),
+    )
+    length = min(Opening(openings[0].ids).in_common(own) for own in openings)
+    # A sliding window would count the padding that follows the opening.
+    windows = (getattr(config, name, None) or columns for name in _WINDOWS)
+    if (len(prompts) - 1) * length <= cost_of_a_pass(model) or min(windows) < columns:
+        return None, 0
+    ids = torch.tensor([prompts[0].ids[:length]], device=model.device)
+    cache = model.network.hf(input_ids=ids, use_cache=True, logits_to_keep=_LAST).past_key_values
+    cache.batch_repeat_interleave(len(prompts))
+    return cache, length
 
 
 def _steps(model: Model, prompt: Passage) -> Iterator[Step]:

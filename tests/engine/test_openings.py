@@ -110,3 +110,13 @@ def test_a_batch_has_room_for_its_logits(tiny):
     vars(model)["n_logits"] = 50_000
     for batch in batches(model, encode(model, FACTS * 4)):
         assert 4 * model.n_logits * sum(len(prompt.answer) for prompt in batch.prompts) <= model.memory
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("at", ["subject", "all"])
+def test_text_after_a_shared_opening_is_what_each_prompt_gives_alone(tiny, architecture, at):
+    model, facts = tiny(architecture), FACTS[:12]
+    change = Scale([(layer, n) for layer in (0, 1) for n in range(20)], -20.0, at=at)
+    together = ffnmem.generate(model, facts, change, max_tokens=4)
+    alone = ffnmem.generate(replace(model, shares_prefix=False), facts, change, max_tokens=4)
+    assert together.equals(alone)

@@ -64,9 +64,11 @@ def from_command_line(description: str | None, default_model: str) -> tuple[Mode
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default=default_model, help='or "mixture", for one with random weights')
     parser.add_argument("--only", nargs="+", metavar="VERB")
+    parser.add_argument("--memory", type=int, metavar="MB", help="the model's budget")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     model = ffnmem.load_model(_mixture() if options.model == "mixture" else options.model, device="cpu")
+    model.memory = options.memory * 10**6 if options.memory else model.memory
     lacking = ("edit", "fit_linear", "linearize", "walk_ffn") if model.n_experts else ("experts",)
     named = [(name, verb) for name, verb in _verbs(model).items() if name.split(",")[0] not in lacking]
     return model, {

@@ -79,12 +79,15 @@ def tally_corpus(model: Model, search: Search, corpus: Corpus | None) -> Tally:
     if search.shading and count > MOST_SHADED:
         raise ValueError(f"Shaded triggers are for at most {MOST_SHADED:,} neurons, not {count:,}.")
     check_result(count * search.top_k)
-    total = Stretch(model, search, []).tally(0, np.full(count, -np.inf, dtype=np.float32))
+    total: Tally | None = None
     known = isinstance(corpus, Sized) and not isinstance(corpus, str)
     with progress("Reading text", len(corpus) if known else None) as advance:  # type: ignore[arg-type]
         for pieces, texts in stretches(model, read_corpus(corpus)):
-            total = join(total, Stretch(model, search, pieces).tally(texts, total.activations()[:, -1]))
+            floor = total.activations()[:, -1] if total else np.full(count, -np.inf, dtype=np.float32)
+            own = Stretch(model, search, pieces).tally(texts, floor)
+            total = join(total, own) if total else own
             advance(texts)
+    assert total is not None  # Even an empty corpus has one stretch.
     return total
 
 

@@ -19,6 +19,7 @@ examples: .venv/installed
 
 devices: .venv/installed
 	$(BIN)/python -m tests.on_devices
+	$(BIN)/python -m tests.device_traffic
 
 architectures: .venv/installed
 	$(BIN)/python -m tests.every_verb

@@ -7,6 +7,7 @@ answer. An outcome doesn't depend on what its variant is batched with.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Generic, TypeVar
@@ -50,6 +51,8 @@ class Batch(Generic[P]):
     """
 
     def __init__(self, model: Model, prompts: Sequence[P]) -> None:
+        if model.hooked:  # A user's hook expects each prompt in a row of its own, from position 0.
+            model = replace(model, shares_rows=False, shares_prefix=False)
         self.model, self.prompts = model, prompts
         self._sides = [side for prompt in prompts for side in prompt.sides]
         self._numbers = {id(side): number for number, side in enumerate(self._sides)}

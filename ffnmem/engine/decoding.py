@@ -123,7 +123,7 @@ def _shared_opening(model: Model, prompts: Sequence[Passage], columns: int) -> t
     length = min(Opening(openings[0].ids).in_common(own) for own in openings)
     # A sliding window would count the padding that follows the opening.
     windows = (getattr(config, name, None) or columns for name in _WINDOWS)
-    if (len(prompts) - 1) * length <= cost_of_a_pass(model) or min(windows) < columns:
+    if (len(prompts) - 1) * length <= cost_of_a_pass(model) or min(windows) < columns or model.hooked:
         return None, 0
     ids = torch.tensor([prompts[0].ids[:length]], device=model.device)
     cache = model.network.hf(input_ids=ids, use_cache=True, logits_to_keep=_LAST).past_key_values

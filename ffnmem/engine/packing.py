@@ -170,7 +170,7 @@ def _distinct_prefixes(spans: Spans, row: Int[ndarray, " variant"]) -> Int[ndarr
 def _best_rows(spans: Spans, count: int) -> Int[ndarray, " variant"]:
     """Each variant's row. Wide rows hold less padding and fetch a prefix less often, but attend to more."""
     widths, starts = spans.width[:count], spans.start[:count]
-    most = max(WIDEST_ROW, starts.max()) / widths.mean()
+    most = max(WIDEST_ROW, starts.max(), widths.max()) / widths.mean()
     sizes = np.geomspace(1, max(1, min(most, count)), 5).round()[1:]
 
     def cost(row: ndarray) -> float:

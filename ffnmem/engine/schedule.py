@@ -1,5 +1,6 @@
 """Decide which passes to run for some variants, and run them."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from ffnmem.engine.forward import Branch, Pass
 from ffnmem.engine.kv_cache import Trunk
 from ffnmem.engine.memory import pass_tokens
 from ffnmem.engine.openings import KeptOpenings, Sharing, opening_of, share
-from ffnmem.engine.packing import NARROW
+from ffnmem.engine.packing import NARROW, WIDEST_ROW
 from ffnmem.engine.variants import Outcome, Read, Variant, within
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
@@ -141,7 +142,7 @@ def passes(
 ) -> Iterator[list[Branch]]:
     """Group branches into passes. A pass ends when it is full, or its padding costs more than another.
 
-    Branches that are `packed` into rows need no padding, but wide ones go apart from many narrow ones.
+    Short branches that are `packed` into rows need next to no padding, whatever their widths.
     """
     if not branches:
         return
@@ -149,15 +150,11 @@ def passes(
     pass_cost = cost_of_a_pass(model)
     if packed:
         narrow = [branch for branch in branches if branch.width <= NARROW]
+        middling = [branch for branch in branches if NARROW < branch.width <= WIDEST_ROW // 2]
         apart = sum(branch.width for branch in narrow) > pass_cost
-        for own in (narrow, [b for b in branches if b.width > NARROW]) if apart else (branches,):
-            own = sorted(own, key=lambda branch: (branch.layer, branch.prompt))
-            ends = np.cumsum([0, *(branch.width for branch in own)])
-            numbers = ends[:-1] * -(-ends[-1] // most) // max(ends[-1], 1)
-            yield from (
-                [b for _, b in part] for _, part in groupby(zip(numbers, own, strict=True), itemgetter(0))
-            )
-        return
+        for own in (narrow, middling) if apart else (narrow + middling,):
+            yield from _even_parts(sorted(own, key=lambda branch: (branch.layer, branch.prompt)), most)
+        branches = [branch for branch in branches if branch.width > WIDEST_ROW // 2]
     group: list[Branch] = []
     padding = 0
     for branch in sorted(branches, key=lambda b: (-b.width, b.layer, b.prompt)):
@@ -167,4 +164,13 @@ def passes(
                 yield group
                 group, padding = [], 0
         group.append(branch)
-    yield group
+    if group:
+        yield group
+
+
+def _even_parts(branches: list[Branch], most: int) -> Iterator[list[Branch]]:
+    """As few parts of about `most` tokens as will do, all of a size."""
+    starts = np.cumsum([0, *(branch.width for branch in branches)])
+    numbers = starts[:-1] * math.ceil(starts[-1] / most) // max(starts[-1], 1)
+    for _, part in groupby(zip(numbers, branches, strict=True), itemgetter(0)):
+        yield [branch for _, branch in part]

@@ -185,7 +185,7 @@ class Network:
     def hooked(self) -> bool:
         """Whether the user has hooks of their own on the model. Its libraries have a few as well."""
         hooks: list[Any] = []
-        for module in nn.Module.modules(self.hf):
+        for module in self._modules:
             hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
             if isinstance(module, HookPoint):
                 # The bridge's own are permanent. It wraps the user's temporary ones in a function of its own.

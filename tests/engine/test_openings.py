@@ -120,3 +120,17 @@ def test_text_after_a_shared_opening_is_what_each_prompt_gives_alone(tiny, archi
     together = ffnmem.generate(model, facts, change, max_tokens=4)
     alone = ffnmem.generate(replace(model, shares_prefix=False), facts, change, max_tokens=4)
     assert together.equals(alone)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
+def test_a_users_hook_finds_each_position_in_its_own_column(tiny, architecture):
+    model, facts = tiny(architecture), FACTS + [Fact(f"Far {'off ' * n}is", "a") for n in range(9)]
+
+    def silence(x, hook):
+        return x * (torch.arange(x.shape[1]) != 1)[:, None]
+
+    with model.bridge.hooks(fwd_hooks=[("blocks.0.mlp.out.hook_in", silence)]):
+        found = ffnmem.score(model, facts)["logprob"]
+    expected = ffnmem.ablate(model, facts, [(0, n) for n in range(model.n_neurons)], at=[1])
+    assert found.to_numpy() == pytest.approx(expected["logprob_after"].to_numpy(), abs=1e-4)
+    assert (found - expected["logprob_before"]).abs().max() > 1e-3

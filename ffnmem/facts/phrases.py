@@ -64,6 +64,18 @@ def is_content(phrase: str) -> bool:
     return not all(map(_is_empty, _WORD.findall(phrase)))
 
 
+def changes_script(text: str, like: str) -> bool:
+    """Whether `text` has traditional Chinese characters though `like` has only simplified ones.
+
+    The GB 2312 character set holds the simplified characters that are in common use, and no others.
+    """
+
+    def simplified(own: str) -> bool:
+        return all(char.encode("gb2312", "ignore") for char in own if is_chinese(char))
+
+    return is_chinese(like) and simplified(like) and not simplified(text)
+
+
 def sentences(text: str, start: int = 0) -> Iterator[Characters]:
     for end in [*(found.end() for found in _SENTENCE_END.finditer(text, start) if found[1]), len(text)]:
         if text[start:end].strip():

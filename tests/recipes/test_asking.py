@@ -2,6 +2,7 @@ import pytest
 
 import ffnmem
 from ffnmem.facts.guessing import evident_subject
+from ffnmem.facts.phrases import changes_script
 from ffnmem.facts.replies import first_answer, read_reply
 from ffnmem.recipes import asking
 from ffnmem.recipes.asking import fact_for
@@ -70,3 +71,9 @@ def test_bundled_wordings_that_the_model_cannot_use_are_not_taken(tiny, caplog):
     assert len(ffnmem.score(tiny("gpt2"), asked.fact)) == len(asked.fact.prompts) == 8
     assert "7 more wordings" in asked.notes[0]
     assert not caplog.text
+
+
+def test_a_traditional_spelling_is_told_from_a_simplified_one():
+    assert changes_script("重慶重庆", like="四川成都")
+    assert not changes_script("云南昆明", like="四川成都")
+    assert not changes_script("雲南昆明", like="廣東廣州")

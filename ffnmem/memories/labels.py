@@ -1,6 +1,6 @@
 """Labels that say what a neuron fires for in a bank of facts, each checked on held-out facts."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from numpy import ndarray
-from scipy.stats import mannwhitneyu
+from scipy.stats import hypergeom, mannwhitneyu
 
 from ffnmem.engine.batches import batches
 from ffnmem.engine.memory import room_for
@@ -35,15 +35,20 @@ _PHRASES = {
     ("answer", "relation"): "facts of the relation {}",
     ("answer", "answer"): "facts whose answer is {}",
 }
-# A label must rank its group above the rest with this AUC, and on the held-out half also with this p-value.
-_LEAST_AUC, _SIGNIFICANT = 0.85, 0.05
-# Ranks can rest on tiny activations, so the held-out group also needs this share of the largest response.
-_LEAST_RESPONSE = 0.2
+# "Fires for" a group needs this AUC, and "fires mostly for" needs this share of the items on which the neuron
+# fires to be in the group. On the held-out half, both also need this p-value.
+_LEAST_AUC, _LEAST_PRECISION, _SIGNIFICANT = 0.85, 0.85, 0.05
+# A neuron fires where it is this share of the way from its median to its largest activation.
+_FIRES = 0.2
+# A neuron is off where its activation is below this share of its largest.
+_OFF = 0.1
 # A label that names a single subject needs this many times the response to any other subject.
 _TIMES_ANY_OTHER = 2
 _EXAMPLES, _BORROWED_WORDINGS = 3, 4
 
 Trait = tuple[str, str]
+Values = Float[ndarray, " item"]
+Chosen = Bool[ndarray, " item"]
 
 
 class Label(NamedTuple):
@@ -59,12 +64,8 @@ class _Group:
     """The items that share a trait, and the half of all items on which the label is chosen."""
 
     trait: Trait
-    members: Bool[ndarray, " item"]
-    choosing: Bool[ndarray, " item"]
-
-    def auc(self, values: Float[ndarray, " item"], half: Bool[ndarray, " item"]) -> float:
-        gaps = values[half & self.members, None] - values[half & ~self.members]
-        return float(np.sign(gaps).mean() + 1) / 2
+    members: Chosen
+    choosing: Chosen
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def labels(
     """For each neuron: its `label`, the `role` at which it holds, what it `follows`, and its held-out `auc`.
 
     `roles` gives the place at which each neuron is read: "subject", "answer", or anything else for both.
-    With `about`, only labels that cover that prompt's fact are considered. `fires_most` names the subjects
+    With `about`, a label must also say what the neuron does on that prompt's fact. `fires_most` names the subjects
     or facts on which the neuron is highest, or lowest if its label says that it is negative.
     """
     prompts = _prompts(model, bank)
@@ -106,33 +107,24 @@ def labels(
 
 
 def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], signs: Sequence[int]) -> Label:
-    """Only the group that does best on its choosing half is tested. Failing that, a single subject is."""
+    """For each kind of claim, only the group that does best on its choosing half meets the held-out half."""
     views = [
-        (
-            items,
-            sign,
-            np.array([sign * activations[own, ROLES.index(items.role)].mean() for own in items.rows]),
-        )
+        (items, sign, np.array([sign * activations[own, ROLES.index(items.role)].mean() for own in items.rows]))
         for items in sides
         for sign in signs
     ]
-    proposals = [(*found, view) for view in views for found in _proposals(view[0], view[2])]
-    if proposals:
-        _, group, (items, sign, values) = max(proposals, key=lambda proposal: proposal[0])
-        held = ~group.choosing
-        auc = group.auc(values, held)
-        test = mannwhitneyu(
-            values[held & group.members], values[held & ~group.members], alternative="greater"
-        )
-        usual = np.median(values[~group.members])
-        strong = values[held & group.members].mean() - usual >= _LEAST_RESPONSE * (values.max() - usual)
-        if auc >= _LEAST_AUC and test.pvalue <= _SIGNIFICANT and strong:
+    fitting = [(group, view) for view in views for group in _fitting(view[0], view[2])]
+    for adverb, test in (("", _ranks_first), ("mostly ", _holds_most)):
+        chosen = [test(view[2], group.members, group.choosing) for group, view in fitting]
+        if min(chosen, default=1) == 1:
+            continue
+        group, (items, sign, values) = fitting[int(np.argmin(chosen))]
+        if test(values, group.members, ~group.choosing) <= _SIGNIFICANT:
             field, value = group.trait
-            text = _PHRASES[items.role, field].format(value)
-            if items.role == "subject":
-                others = [items.names[n] for n in np.flatnonzero(group.members) if n != items.own]
-                text += f", such as {' and '.join([name for name in others if name != value][:2])}"
-            return Label(f"{_verb(sign)} {text}", items.role, field, auc, _highest(items, values))
+            off = "is off for this subject, but " * (items.own is not None and not group.members[items.own])
+            text = f"{off}{_verb(sign)} {adverb}for {_PHRASES[items.role, field].format(value)}"
+            auc = _auc(values, group.members, ~group.choosing)
+            return Label(text, items.role, field, auc, _highest(items, values))
     for items, sign, values in views:
         best, *others = np.argsort(-values).tolist()
         if items.role == "subject" and others and items.own in (None, best) and len(items.rows[best]) > 1:
@@ -141,36 +133,79 @@ def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], sign
                 (sign * activations[items.rows[best], 0]).min(),
             )
             if weakest > 0 and weakest - usual > _TIMES_ANY_OTHER * (values[others[0]] - usual):
-                text = f"{_verb(sign)} {items.names[best]} far more than for {len(others)} other subjects"
+                text = f"{_verb(sign)} for {items.names[best]} far more than for {len(others)} other subjects"
                 return Label(text, "subject", "subject", 1.0, _highest(items, values))
     items, _, values = views[0]
     return Label(UNEXPLAINED, items.role, "", np.nan, _highest(items, values))
 
 
-def _proposals(items: _Items, values: Float[ndarray, " item"]) -> Iterator[tuple[float, _Group]]:
-    """The groups that lead their choosing half, each with its Mann-Whitney z-score."""
+def _fitting(items: _Items, values: Values) -> Iterator[_Group]:
+    """The groups that hold the choosing half's top item, and that say what the neuron does on the fact.
+
+    Either the fact is in the group and the neuron fires for it, or the neuron is off there: a transplant also
+    works by silencing neurons.
+    """
+    response = _response(values)
     for group in items.groups:
-        covers = items.own is None or (values[items.own] > values[~group.members]).mean() >= _LEAST_AUC
-        leads = group.members[group.choosing][values[group.choosing].argmax()]
-        if covers and leads and (auc := group.auc(values, group.choosing)) >= _LEAST_AUC:
-            inside, outside = ((group.choosing & side).sum() for side in (group.members, ~group.members))
-            yield (auc - 0.5) * (12 * inside * outside / (inside + outside + 1)) ** 0.5, group
+        if items.own is None:
+            fits = True
+        elif group.members[items.own]:
+            fits = response[items.own] >= _FIRES
+        else:
+            off = abs(values[items.own]) < _OFF * values.max()
+            fits = off and (items.role, group.trait[0]) == ("subject", "topic")
+        if fits and group.members[group.choosing][values[group.choosing].argmax()]:
+            yield group
+
+
+def _ranks_first(values: Values, members: Chosen, half: Chosen) -> float:
+    """The Mann-Whitney p-value of "it fires for this group", or 1 if the effect is too small."""
+    inside, outside = values[half & members], values[half & ~members]
+    if _auc(values, members, half) < _LEAST_AUC or _response(values)[half & members].mean() < _FIRES:
+        return 1
+    return float(mannwhitneyu(inside, outside, alternative="greater").pvalue)
+
+
+def _holds_most(values: Values, members: Chosen, half: Chosen) -> float:
+    """The hypergeometric p-value of "where it fires, it is mostly for this group", or 1 if too few are."""
+    firing = half & (_response(values) >= _FIRES)
+    hits = (firing & members).sum()
+    if not hits or hits < _LEAST_PRECISION * firing.sum():
+        return 1
+    return float(hypergeom.sf(hits - 1, half.sum(), (half & members).sum(), firing.sum()))
+
+
+def _auc(values: Values, members: Chosen, half: Chosen) -> float:
+    return float(np.sign(values[half & members, None] - values[half & ~members]).mean() + 1) / 2
+
+
+def _response(values: Values) -> Values:
+    """Activations on a scale on which the median is 0 and the largest is 1."""
+    usual = np.median(values)
+    return (values - usual) / max(values.max() - usual, 1e-9)
 
 
 def _verb(sign: int) -> str:
-    return "fires for" if sign > 0 else "goes negative for"
+    return "fires" if sign > 0 else "goes negative"
 
 
-def _highest(items: _Items, values: Float[ndarray, " item"]) -> str:
+def _highest(items: _Items, values: Values) -> str:
     return ", ".join(items.names[n] for n in np.argsort(-values)[:_EXAMPLES])
 
 
 def _topics(prompts: Sequence[Prompt], about: Prompt | None) -> dict[str | None, set[Trait]]:
-    """A subject is tied to itself and to the answers of its facts: Lyon to France, French and Europe."""
+    """A subject is tied to itself, to its facts' answers, and to those answers' own broader answers.
+
+    So Goethe is tied to Germany, and through Germany to Europe, but not to Berlin.
+    """
     topics: dict[str | None, set[Trait]] = defaultdict(set)
     for fact in (prompt.fact for prompt in (*prompts, about) if prompt):
         topics[fact.subject] |= {("topic", name) for name in (fact.subject, fact.answer) if name}
-    return topics
+    sizes = Counter(topic for own in topics.values() for topic in own)
+    return {
+        subject: own | {far for near in own for far in topics.get(near[1], ()) if sizes[far] > sizes[near]}
+        for subject, own in topics.items()
+    }
 
 
 def _subjects(prompts: Sequence[Prompt], borrowed: Sequence[Prompt], about: Prompt | None) -> _Items:
@@ -182,8 +217,8 @@ def _subjects(prompts: Sequence[Prompt], borrowed: Sequence[Prompt], about: Prom
         if number < len(prompts) and prompt.fact.relation:
             traits[name].add(("relation", prompt.fact.relation))
     names = list(rows)
-    if about and about.fact.subject not in rows:  # No label at the subject can cover a fact that has none.
-        return _Items("subject", names, list(rows.values()), [], -1)
+    if about and about.fact.subject not in rows:  # A fact without a subject gets no label there.
+        return _Items("subject", names, list(rows.values()), [], len(names))
     own = names.index(str(about.fact.subject)) if about else None
     return _Items("subject", names, list(rows.values()), _groups([traits[n] for n in names], names, own), own)
 
@@ -207,7 +242,7 @@ def _groups(traits: Sequence[set[Trait]], subjects: Sequence[str], own: int | No
     """
     order = list(dict.fromkeys(subjects if own is None else [subjects[own], *subjects]))
     groups = []
-    for trait in sorted(set().union(*traits) if own is None else traits[own]):
+    for trait in sorted(set().union(*traits)):
         members = np.array([trait in item for item in traits])
         inside = {subject for subject, member in zip(subjects, members, strict=True) if member}
         first = {*[s for s in order if s in inside][::2], *[s for s in order[::2] if s not in inside]}

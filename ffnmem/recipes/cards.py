@@ -98,7 +98,7 @@ def neuron_cards(
     """Cards with each neuron's label, its effect on `fact`, its triggers in `corpus` and its value's tokens.
 
     The label says what the neuron fires for in a `bank` of facts, by default the bundled ones. With a
-    `fact`, it must cover that fact. A `role` column in `neurons`, "subject" or "answer", says where each
+    `fact`, it must also fit that fact. A `role` column in `neurons`, "subject" or "answer", says where each
     neuron is read for its label. The effect is that of zeroing or doubling the neuron alone, at every
     position of the fact's first usable prompt.
 

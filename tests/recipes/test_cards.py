@@ -81,7 +81,7 @@ def test_labels_name_the_planted_subject_and_seldom_hold_for_noise(made):
     found = ffnmem.neuron_cards(model, at_subject, **options).neurons["label"]
     for label, fact in zip(found, planted.FACTS[::15], strict=True):
         assert label.startswith(f"fires for {fact.subject} far more than")
-    # On one fact's cards, other subjects' neurons get no label, which would only mislead.
+    # On one fact's cards, a label that names some other subject would only mislead.
     table = ffnmem.neuron_cards(model, at_subject, planted.FACTS[0], **options).neurons
     assert table["label"].tolist() == [found[0]] + ["unexplained"] * (len(own) - 1)
     assert table["falls"][0].startswith("'apples' -")
@@ -118,7 +118,7 @@ def test_a_label_is_found_at_its_role_and_must_hold_on_other_subjects(tiny, monk
     model = tiny("gpt2")
     about = first_prompt(model, bank[0])
     found = labels.labels(model, np.array(PAIRS[:3]), bank, [""] * 3, about)["label"].tolist()
-    assert re.match("fires for subjects tied to (France|French), such as", found[0])
+    assert re.match("fires for subjects tied to (France|French)$", found[0])
     assert found[1:] == ["fires for facts of the relation capital", "unexplained"]
     assert (
         labels.labels(model, np.array(PAIRS[:3]), bank, ["subject"] * 3, about)["label"][1] == "unexplained"

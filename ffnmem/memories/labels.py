@@ -36,7 +36,7 @@ _PHRASES = {
     ("answer", "answer"): "facts whose answer is {}",
 }
 # "Fires for" a group needs this AUC, and "fires mostly for" needs this share of the items on which the neuron
-# fires to be in the group. On the held-out half, both also need this p-value.
+# fires to be in the group. On the held-out half, both also need this significance level.
 _LEAST_AUC, _LEAST_PRECISION, _SIGNIFICANT = 0.85, 0.85, 0.05
 # A neuron fires where it is this share of the way from its median to its largest activation.
 _FIRES = 0.2
@@ -107,7 +107,10 @@ def labels(
 
 
 def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], signs: Sequence[int]) -> Label:
-    """For each kind of claim, only the group that does best on its choosing half meets the held-out half."""
+    """The first group, in the order of the choosing half, whose claim holds on the held-out half.
+
+    The k-th group that is tried gets 1/(k(k + 1)) of the significance level, and these shares sum to 1.
+    """
     views = [
         (items, sign, np.array([sign * activations[own, ROLES.index(items.role)].mean() for own in items.rows]))
         for items in sides
@@ -116,10 +119,10 @@ def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], sign
     fitting = [(group, view) for view in views for group in _fitting(view[0], view[2])]
     for adverb, test in (("", _ranks_first), ("mostly ", _holds_most)):
         chosen = [test(view[2], group.members, group.choosing) for group, view in fitting]
-        if min(chosen, default=1) == 1:
-            continue
-        group, (items, sign, values) = fitting[int(np.argmin(chosen))]
-        if test(values, group.members, ~group.choosing) <= _SIGNIFICANT:
+        best_first = [fitting[n] for n in np.argsort(chosen, kind="stable") if chosen[n] < 1]
+        for tried, (group, (items, sign, values)) in enumerate(best_first, 1):
+            if test(values, group.members, ~group.choosing) > _SIGNIFICANT / (tried * (tried + 1)):
+                continue
             field, value = group.trait
             off = "is off for this subject, but " * (items.own is not None and not group.members[items.own])
             text = f"{off}{_verb(sign)} {adverb}for {_PHRASES[items.role, field].format(value)}"

@@ -45,7 +45,7 @@ def columns(nodes: pd.DataFrame) -> tuple[dict[str, float], list[tuple[float, st
         texts.append(
             (
                 places[part],
-                text if len(text) <= most else "…" + text[1 - most :],
+                text if len(text) <= most else "…" + text[-most:].split(" ", 1)[-1],
                 part not in (0, 2, 4) or (ends[0] == ends[1] and part == 2),
             )
         )

@@ -18,7 +18,7 @@ from ffnmem.model.scope import isolated
 
 # A masked model's answer is taken if the geometric mean of its tokens' probabilities reaches this.
 _SURE_ENOUGH = 0.25
-# Any model's own answer is taken only if the whole of it has this probability.
+# A causal model's own answer is taken only if the whole of it has this probability.
 _LEAST_PROB = 0.05
 _GIVE_ANSWER = "Give the answer with --answer."
 
@@ -65,7 +65,8 @@ def fact_for(
     own = answer is None and bundled is None
     if own:
         fact = _with_own_answer(model, fact)
-        _check_sure(model, fact)
+        if not model.masked:
+            _check_sure(model, fact)
         if fact.prompt != prompt:
             notes.append(f"Extended the prompt to {fact.prompts[0]!r}, as the model itself goes on.")
         notes.append(

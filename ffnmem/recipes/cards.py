@@ -57,10 +57,7 @@ class Cards:
     values: pd.DataFrame
 
     def __repr__(self) -> str:
-        return "\n".join(
-            f"{card['name']}: {card['label']}" + f" (held-out AUC {card['auc']:.2f})" * bool(card["follows"])
-            for card in self.cards()
-        )
+        return "\n".join(f"{card['name']}: {card['label']}" for card in self.cards())
 
     def _repr_html_(self) -> str:
         return template("cards.html").render(cards=self.cards())

@@ -14,7 +14,7 @@ from ffnmem.interventions.activations import Scale
 from ffnmem.interventions.generation import generate
 from ffnmem.localise.chance import against_chance
 from ffnmem.localise.circuits import Circuit
-from ffnmem.localise.sentences import about_circuit
+from ffnmem.localise.sentences import about_circuit, about_peers
 from ffnmem.localise.verdict import Verdict
 from ffnmem.memories.logit_lens import logit_lens
 from ffnmem.model.language_model import Model
@@ -50,7 +50,7 @@ def verdict_part(verdict: Verdict) -> Part:
     names = ("answers", "labels", "shares", "curves", "peers", "carriers", "summary", "effects")
     tables = {name: table for name in names if len(table := getattr(verdict, name))}
     figure = (plot.storage, "shares", "curves") if "shares" in tables else (plot.verdict, "summary")
-    text = verdict.sentences[1:]
+    text = [line for line in verdict.sentences[1:] if line not in about_peers(verdict.peers)]
     if (verdict.curves["share"] > 1).any():
         text.append(
             "A share in the figure passes 100% where the transplant makes the answer likelier than it is in "
@@ -112,8 +112,9 @@ def _circuit_part(model: Model, fact: Fact, found: Circuit, cards: Cards) -> Par
     heads, lines = head_cards(model, found.heads, fact), about_circuit(found.tests, found.heads)
     tables = {name: getattr(found, name) for name in ("nodes", "edges", "subject_neurons", "answer_neurons")}
     key = (
-        "These figures are from held-out prompts. To freeze a unit is to keep it at the value that it has "
-        "without the transplant. Head 9.1 is head 1 of layer 9, and 7·24 is neuron 24 of layer 7."
+        "These shares are from held-out prompts. To freeze a unit is to keep it at the value that it has "
+        "without the transplant. Head 9.1 is head 1 of layer 9, and 7·24 is neuron 24 of layer 7. The "
+        "figure draws only the strongest direct paths, with wider lines for larger effects."
     )
     return Part(
         "The circuit",

@@ -112,7 +112,11 @@ def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], sign
     The k-th group that is tried gets 1/(k(k + 1)) of the significance level, and these shares sum to 1.
     """
     views = [
-        (items, sign, np.array([sign * activations[own, ROLES.index(items.role)].mean() for own in items.rows]))
+        (
+            items,
+            sign,
+            np.array([sign * activations[own, ROLES.index(items.role)].mean() for own in items.rows]),
+        )
         for items in sides
         for sign in signs
     ]

@@ -60,6 +60,7 @@ from .recipes.cards import head_cards as head_cards
 from .recipes.cards import neuron_cards as neuron_cards
 from .recipes.probe import Probe as Probe
 from .recipes.probe import probe as probe
+from .recipes.rewriting import edit_in_batches as edit_in_batches
 from .recipes.study import study as study
 from .reports.pages import Section as Section
 from .runs.report import report as report

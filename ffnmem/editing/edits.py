@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,31 +15,49 @@ from torch import Tensor
 
 from ffnmem.engine.batches import run
 from ffnmem.engine.variants import Variant
+from ffnmem.facts.rewrite import Rewrite
 from ffnmem.interventions.base import Intervention, applied
+from ffnmem.interventions.saying import as_written
+from ffnmem.model.disk_cache import as_tensor
 from ffnmem.model.kernels import linear
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Passage
+from ffnmem.model.prompts import Prompt
 from ffnmem.model.scope import isolated, replacing
 from ffnmem.units import Neurons, as_neurons
 
-FORMAT = "1"
-_PARTS = ("neurons", "keys", "values")
+FORMAT = "2"
+_PARTS = ("neurons", "keys", "values", "activations")
 
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """One layer's change: `keys @ values` is added to the values of `neurons`. On the CPU, in fp32."""
+    """One layer's change: `keys @ values` is added to the values of `neurons`. On the CPU, in fp32.
+
+    `activations` holds the key that each rank-one term was solved for, which later edits must leave alone.
+    """
 
     neurons: Int[Tensor, " neuron"]
     keys: Float[Tensor, "neuron rank"]
     values: Float[Tensor, "rank model"]
+    activations: Float[Tensor, "rank neuron"] | None = None
 
     def __post_init__(self) -> None:
         shaped = (self.neurons.ndim, self.values.ndim, self.neurons.dtype) == (1, 2, torch.int64)
-        if not shaped or self.keys.shape != (len(self.neurons), len(self.values)):
+        kept = self.keys.T if self.activations is None and self.keys.ndim == 2 else self.activations
+        if (
+            not shaped
+            or kept is None
+            or not self.keys.shape == kept.shape[::-1] == (len(self.neurons), len(self.values))
+        ):
             raise ValueError("An update's neurons, keys and values don't fit together.")
-        if not (self.keys.isfinite().all() and self.values.isfinite().all()):
+        if not all(part.isfinite().all() for part in (self.keys, self.values, kept)):
             raise ValueError("The update holds NaN or infinity.")
+
+    def only(self, terms: Sequence[int]) -> "Update":
+        """The update with these of its rank-one terms."""
+        rows = list(terms)
+        kept = None if self.activations is None else self.activations[rows]
+        return replace(self, keys=self.keys[:, rows], values=self.values[rows], activations=kept)
 
     @classmethod
     def of_rows(cls, neurons: Int[Tensor, " neuron"], rows: Float[Tensor, "neuron model"]) -> "Update":
@@ -51,7 +69,9 @@ class Update:
 class Edit(Intervention):
     """A low-rank change of some layers' values, for the weights with the hash `weights_hash` alone.
 
+    `rewrites` are all that it holds, oldest first, and `subjects` names the subject of each rank-one term.
     `failed` holds the ids of the facts whose new answer is not the top answer, even on their own prompt.
+    `taken` holds the ids of those that had taken in an earlier edit, which this one continues.
     """
 
     method: str
@@ -59,6 +79,9 @@ class Edit(Intervention):
     weights_hash: str
     updates: Mapping[int, Update]
     failed: tuple[str, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
+    subjects: tuple[str, ...] = ()
+    taken: tuple[str, ...] = ()
     changes_modules = only_weights = True
 
     def __repr__(self) -> str:
@@ -69,6 +92,11 @@ class Edit(Intervention):
     @property
     def layers(self) -> list[int]:
         return sorted(self.updates)
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        """The ids of the earlier facts that had taken, and no longer do."""
+        return tuple(name for name in self.failed if name in self.taken)
 
     def applied(self, model: Model) -> Any:
         """A context in which the model has the edited weights: `ffnmem.applied(model, edit)`."""
@@ -96,10 +124,17 @@ class Edit(Intervention):
         """Write the edit as one safetensors file. It replaces an earlier edit there, and no other file."""
         path = Path(path).expanduser()
         tensors = {
-            f"{layer}.{part}": getattr(update, part).clone(memory_format=torch.contiguous_format)
+            f"{layer}.{part}": tensor.clone(memory_format=torch.contiguous_format)
             for layer, update in self.updates.items()
             for part in _PARTS
+            if (tensor := getattr(update, part)) is not None
         }
+        held = {
+            "rewrites": [r.as_record() for r in self.rewrites],
+            "subjects": self.subjects,
+            "taken": self.taken,
+        }
+        tensors["facts"] = as_tensor(json.dumps(held).encode())
         about = {"method": self.method, "model_name": self.model_name, "weights_hash": self.weights_hash}
         if path.exists() and (path.is_dir() or path.stat().st_size):
             try:
@@ -115,22 +150,38 @@ class Edit(Intervention):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Edit":
-        """Read an edit that `save` wrote."""
+        """Read an edit that `save` wrote, in this release or an earlier one."""
         try:
             with safe_open(Path(path).expanduser(), "pt") as file:
                 about = file.metadata() or {}
                 if "ffnmem_edit" not in about:
                     raise ValueError("it holds other tensors.")
-                if about["ffnmem_edit"] != FORMAT:
+                if about["ffnmem_edit"] not in ("1", FORMAT):
                     raise ValueError(f"its format, {about['ffnmem_edit']!r}, needs a newer ffnmem.")
-                layers = sorted({int(name.partition(".")[0]) for name in file.keys()})  # noqa: SIM118
-                updates = {
-                    layer: Update(*(file.get_tensor(f"{layer}.{part}").clone() for part in _PARTS))
-                    for layer in layers
-                }
-            failed = tuple(json.loads(about["failed"]))
-            return cls(about["method"], about["model_name"], about["weights_hash"], updates, failed)
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            held = {} if about["ffnmem_edit"] == "1" else json.loads(tensors.pop("facts").numpy().tobytes())
+            updates = {
+                layer: Update(
+                    **{part: tensors[name] for part in _PARTS if (name := f"{layer}.{part}") in tensors}
+                )
+                for layer in sorted({int(name.partition(".")[0]) for name in tensors})
+            }
+            subjects = tuple(held.get("subjects", ()))
+            if subjects and any(
+                u.activations is None or len(u.values) != len(subjects) for u in updates.values()
+            ):
+                raise ValueError("its subjects and its updates don't fit together.")
+            return cls(
+                about["method"],
+                about["model_name"],
+                about["weights_hash"],
+                updates,
+                failed=tuple(json.loads(about["failed"])),
+                rewrites=tuple(map(Rewrite.from_record, held.get("rewrites", ()))),
+                subjects=subjects,
+                taken=tuple(held.get("taken", ())),
+            )
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"Can't read {path} as an edit: {error}") from error
 
 
@@ -143,10 +194,12 @@ def updated(model: Model, updates: Mapping[int, Update]) -> Any:
     return replacing(weights)
 
 
-def takes(model: Model, prompts: Sequence[Passage], updates: Mapping[int, Update]) -> list[bool]:
+def takes(model: Model, prompts: Sequence[Prompt], updates: Mapping[int, Update]) -> list[bool]:
     """Whether each prompt's answer is the top one under the updates."""
     with updated(model, updates):
-        return [outcome.rank == 1 for outcome in run(model, list(map(Variant, prompts)), ranks=True)]
+        outcomes = run(model, list(map(Variant, prompts)), ranks=True)
+        # One pass already shows whether a causal model would write the answer.
+        return [own.rank == 1 for own in (as_written(model, prompts, outcomes) if model.masked else outcomes)]
 
 
 def by_layer(model: Model, neurons: Neurons) -> dict[int, Int[Tensor, " neuron"]]:

@@ -10,14 +10,18 @@ import pandas as pd
 
 from ffnmem.editing.covariance import Ordinary
 from ffnmem.editing.edits import Edit, Update, takes
+from ffnmem.editing.neighbors import Neighbors
 from ffnmem.editing.neuron_edit import Located, optimise_values, swap_embeddings
-from ffnmem.editing.rome_memit import Plan, default_layers, write_layers
+from ffnmem.editing.rome_memit import Plan, Task, default_layers, write_layers
+from ffnmem.editing.sequence import Step, checked_earlier, next_step
 from ffnmem.editing.training_prompts import Rewrites, as_rewrites, lessons, write_at
 from ffnmem.facts.corpus import Corpus
+from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.localise.locating import locate
+from ffnmem.model.chat import fetch_replies
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import first_prompt
+from ffnmem.model.prompts import Prompt, first_prompt
 from ffnmem.model.scope import isolated
 from ffnmem.units import Neurons, as_neurons
 from ffnmem.validation import check_choice, check_count, indices
@@ -25,8 +29,8 @@ from ffnmem.validation import check_choice, check_count, indices
 logger = logging.getLogger("ffnmem")
 
 _DEFAULTS: dict[str, dict[str, float]] = {
-    "rome": {"prefixes": 20, "steps": 20, "clamp": 3.0, "caution": 0.0, "lookalikes": 20},
-    "memit": {"prefixes": 5, "steps": 10, "clamp": 5.0, "caution": 0.5, "lookalikes": 20},
+    "rome": {"prefixes": 20, "steps": 20, "clamp": 3.0, "caution": 0.0, "lookalikes": 72},
+    "memit": {"prefixes": 5, "steps": 10, "clamp": 5.0, "caution": 0.1, "lookalikes": 36},
     "neurons": {"prefixes": 2, "steps": 10, "clamp": 5.0, "k": 20},
     "swap": {"k": 20},
 }
@@ -37,34 +41,54 @@ def edit(
     model: Model,
     rewrites: Rewrites,
     *,
-    method: str = "rome",
+    method: str | None = None,
     layers: int | Iterable[int] | None = None,
     corpus: Corpus | None = None,
     seed: int = 0,
     neurons: Neurons | None = None,
     corpus_tokens: int | None = None,
+    after: Edit | None = None,
+    controls: Facts | None = None,
     **settings: float,
 ) -> Edit:
     """One `Edit` that gives all the facts their new answers. The model is left as it was.
 
-    `"rome"` writes to one layer, with rank one for each subject, and `"memit"` spreads facts over several.
+    With `after`, an earlier edit of this model, the result holds that edit's facts too, and by default has
+    its method and layers. A fact that it already holds gets its new answer in place of the earlier one.
+
+    `"rome"`, the default, writes to one layer, with rank one for each subject, and
+    `"memit"` spreads facts over several.
     `"neurons"` optimises only the values of `neurons`, by default the `k` that `locate` finds for each fact,
     and `"swap"` is Dai et al.'s baseline for it. `layers` says where to write, or which neurons to keep.
 
     The edit avoids the directions that the first `corpus_tokens` tokens of `corpus` use. With no corpus a
-    causal model samples its own. Only a fact's first usable prompt is learnt from.
+    causal model samples its own. Only a fact's first usable prompt is learnt from. Look-alike subjects are
+    spared, and so are half of the related subjects in `controls`, by default the bundled facts.
 
     `settings` override the method's own: the counts of `prefixes`, `steps`, `lookalikes` and neurons `k`;
     `clamp`, the longest shift in multiples of the FFN's output; and `caution`, the second moment's weight.
     """
-    options = Options(method, layers, corpus, seed, neurons, corpus_tokens, settings)
-    made = next(edits(model, [as_rewrites(rewrites)], options))
-    if made.failed:
+    if after is not None:
+        checked_earlier(model, after)
+        if method in (None, after.method):
+            method, layers = after.method, after.layers if layers is None and after.subjects else layers
+    options = Options(
+        "rome" if method is None else method, layers, corpus, seed, neurons, corpus_tokens, controls, settings
+    )
+    given = as_rewrites(rewrites)
+    made = next(edits(model, [given], options, after))
+    if failed := [r.fact.id for r in given if r.fact.id in made.failed and r.fact.id not in made.lost]:
         logger.warning(
             "The edit didn't take for %d of its facts, such as %r: the new answer is not the top one. "
             "See edit.failed, and try a larger clamp=, steps= or other layers=.",
-            len(made.failed),
-            made.failed[0],
+            len(failed),
+            failed[0],
+        )
+    if after is not None and (lost := [name for name in made.lost if name not in after.lost]):
+        logger.warning(
+            "This edit undid %d of the earlier ones, such as %r. See edit.lost, and edit those facts again.",
+            len(lost),
+            lost[0],
         )
     return made
 
@@ -79,11 +103,14 @@ class Options:
     seed: int
     neurons: Neurons | None
     corpus_tokens: int | None
+    controls: Facts | None
     settings: dict[str, float]
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, _DEFAULTS)
         check_count("seed", self.seed, minimum=0)
+        if self.controls is not None:
+            object.__setattr__(self, "controls", as_facts(self.controls))
         for name, value in self.settings.items():
             check_choice(f"setting of method={self.method!r},", name, _DEFAULTS[self.method])
             if isinstance(_DEFAULTS[self.method][name], int):
@@ -103,38 +130,59 @@ class Options:
         return self.settings.get(name, _DEFAULTS[self.method][name])
 
 
-def edits(model: Model, groups: Sequence[Sequence[Rewrite]], options: Options) -> Iterator[Edit]:
-    """An edit of the unedited model for each group of rewrites."""
+def edits(
+    model: Model, groups: Sequence[Sequence[Rewrite]], options: Options, after: Edit | None = None
+) -> Iterator[Edit]:
+    """An edit of the unedited model for each group of rewrites, each of which continues `after`."""
     model.require("dense", "edit")
     layers = _layers(model, options)
+    continues = (
+        after is not None and bool(after.subjects) and after.layers == layers and not options.by_neuron
+    )
+    steps = [next_step(model, after, group, options.controls, continues=continues) for group in groups]
     # Encoding first refuses a bad rewrite before the slow work.
-    prompts = [[first_prompt(model, rewrite.new_fact) for rewrite in group] for group in groups]
+    fetch_replies(model, (rewrite.new_fact for step in steps for rewrite in step.held))
+    prompts = {r: first_prompt(model, r.new_fact) for step in steps for r in step.held}
     if not options.by_neuron:
-        for prompt in (prompt for own in prompts for prompt in own):
+        for prompt in prompts.values():
             write_at(prompt)
     weights_hash = model.weights_hash()
-    for group, own, updates in zip(groups, prompts, _updates(model, groups, layers, options), strict=True):
-        taken = zip(group, takes(model, own, updates), strict=True)
+    for step, (updates, subjects) in zip(
+        steps, _updates(model, steps, prompts, layers, options), strict=True
+    ):
+        taken = zip(step.held, takes(model, [prompts[r] for r in step.held], updates), strict=True)
         failed = tuple(str(rewrite.fact.id) for rewrite, took in taken if not took)
-        yield Edit(options.method, model.name, weights_hash, updates, failed)
+        named = (*step.subjects, *subjects)
+        yield Edit(options.method, model.name, weights_hash, updates, failed, step.held, named, step.taken)
 
 
 def _updates(
-    model: Model, groups: Sequence[Sequence[Rewrite]], layers: list[int], options: Options
-) -> Iterable[dict[int, Update]]:
+    model: Model, steps: Sequence[Step], prompts: dict[Rewrite, Prompt], layers: list[int], options: Options
+) -> Iterable[tuple[dict[int, Update], list[str]]]:
+    """Each step's updates, and the subjects of the rank-one terms that it adds to whole layers."""
+    groups = [step.taught for step in steps]
     if options.method == "swap":
         located = _located(model, groups, layers, options)
-        return (swap_embeddings(model, group, located) for group in groups)
+        return ((swap_embeddings(model, group, located), []) for group in groups)
     ordinary = Ordinary(model, options.corpus, options.corpus_tokens)
     taught = [
         lessons(ordinary, group, prefixes=int(options["prefixes"]), seed=options.seed) for group in groups
     ]
-    clamp, steps = options["clamp"], int(options["steps"])
+    clamp, count = options["clamp"], int(options["steps"])
     if options.by_neuron:
         located = _located(model, groups, layers, options)
-        return (optimise_values(ordinary, own, located, clamp=clamp, steps=steps) for own in taught)
+        return ((optimise_values(ordinary, own, located, clamp=clamp, steps=count), []) for own in taught)
+    tasks = [
+        Task(
+            own,
+            Neighbors(model, step.held, options.controls, held_out=False),
+            step.updates,
+            [prompts[rewrite] for rewrite in step.held],
+        )
+        for step, own in zip(steps, taught, strict=True)
+    ]
     return write_layers(
-        ordinary, taught, Plan(layers, clamp, options["caution"], steps, int(options["lookalikes"]))
+        ordinary, tasks, Plan(layers, clamp, options["caution"], count, int(options["lookalikes"]))
     )
 
 

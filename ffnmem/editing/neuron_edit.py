@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from ffnmem.editing.covariance import Ordinary
 from ffnmem.editing.edits import Update, by_layer, updated
 from ffnmem.editing.least_squares import solve
-from ffnmem.editing.targets import descend, lesson_batches, terms
+from ffnmem.editing.targets import descend, lesson_groups, losses
 from ffnmem.editing.training_prompts import Lesson, write_at
 from ffnmem.engine.batches import run
 from ffnmem.engine.variants import Read, Variant
@@ -42,10 +42,8 @@ def optimise_values(
 
     # Every variant reads each chosen layer from its first position on, so it takes from a batch's unchanged
     # passes only the input of the lowest, which these weights don't affect.
-    work = [
-        (batch, [t for site in terms(batch, own) for t in site])
-        for own, batch in lesson_batches(model, lessons)
-    ]
+    found = (losses(model, own) for own in lesson_groups(model, lessons))
+    work = [(batch, [term for site in sites for term in site.terms()]) for batch, sites in found]
     if len(work) == 1:
         work[0][0].keep_trunk()
 

@@ -1,10 +1,11 @@
 """ROME and MEMIT: write each subject's target into whole layers (Meng et al. 2022, 2023).
 
-ROME is the case of one layer and no caution.
+With one layer and no regularisation, this is ROME. Unlike MEMIT's authors, who find one shift and share it
+out, we optimise every layer's shift at once. Keys and targets then depend on the unedited model alone, so
+each layer is one least-squares problem, which later edits can extend.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,17 +13,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ffnmem.editing.covariance import Ordinary
-from ffnmem.editing.edits import Update, takes, updated
-from ffnmem.editing.least_squares import mean_states, solve
-from ffnmem.editing.lookalikes import lookalikes
+from ffnmem.editing.edits import Update, takes
+from ffnmem.editing.keys import Reading, context_readings, read_keys, spared_readings
+from ffnmem.editing.least_squares import extended, solve
+from ffnmem.editing.lookalikes import Lookalikes, is_mostly_ending
+from ffnmem.editing.neighbors import Neighbors
 from ffnmem.editing.targets import find_shifts
-from ffnmem.editing.training_prompts import Lesson
-from ffnmem.engine.batches import run
-from ffnmem.engine.variants import Change, Read, Variant
+from ffnmem.editing.training_prompts import Lesson, write_positions
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Passage, Prompt
+from ffnmem.model.prompts import Prompt
+from ffnmem.model.screening import Screen
 
-_MOST_LAYERS = 5
+_MOST_LAYERS = 6
+# A layer can't keep more keys apart than it has neurons. Spared keys get this share, and so do context keys.
+_ROOM = 1 / 4
+# Sparing a long name's look-alikes makes its term disturb other text about ten times as much. An edit can
+# afford that while it holds this many facts, and after that only for the subjects that need it most.
+FEW_FACTS = 5
 
 
 @dataclass(frozen=True)
@@ -36,79 +43,115 @@ class Plan:
     lookalikes: int
 
 
+@dataclass(frozen=True)
+class Task:
+    """One edit's lessons and neighbours, and the updates it extends, and the prompts of all that it holds."""
+
+    lessons: Sequence[Lesson]
+    neighbors: Neighbors
+    earlier: Mapping[int, Update]
+    held: Sequence[Prompt]
+
+
+@dataclass(frozen=True)
+class _Term:
+    """Keys, one for each mention of the subject, that are to get the same shift."""
+
+    subject: str
+    keys: Float[Tensor, "layer mention neuron"]
+    shifts: Float[Tensor, "layer model"]
+
+
 def default_layers(model: Model, *, several: bool) -> list[int]:
-    """The layer a third of the way up and, for `several`, the upper 40% of those up to it.
+    """The layer a third of the way up and, for `several`, the upper two thirds of those up to it, at most 6.
 
     A masked model gets a sixth: further up, its context has mixed the keys of different subjects.
     """
     top = model.n_layers // (6 if model.masked else 3)
-    bottom = max(min(round(0.6 * top), top - 1), top - _MOST_LAYERS + 1, 0)
+    bottom = max(min(round(top / 3), top - 1), top - _MOST_LAYERS + 1, 0)
     return list(range(bottom if several else top, top + 1))
 
 
 def write_layers(
-    ordinary: Ordinary, groups: Sequence[Sequence[Lesson]], plan: Plan
-) -> Iterator[dict[int, Update]]:
-    """Each group's updates. The targets of all the groups are found together, which is quicker."""
-    model, layers = ordinary.model, plan.layers
-    # Where a norm follows the FFN, one layer's shift says little about another's, so each finds its own.
-    carries = len(layers) > 1 and _adds_to_stream(model, groups[0][0].prompts[0], layers[-1])
-    every = [lesson for group in groups for lesson in group]
-    found = iter(find_shifts(model, every, layers[-1 if carries else 0], clamp=plan.clamp, steps=plan.steps))
-    for lessons in groups:
-        sites = [site for lesson in lessons for site in lesson.sites]
-        shifts = torch.cat([next(found) for _ in lessons])
-        updates = _spread(ordinary, lessons, sites, shifts, plan, carries)
+    ordinary: Ordinary, tasks: Sequence[Task], plan: Plan
+) -> Iterator[tuple[dict[int, Update], list[str]]]:
+    """Each task's updates, and the subject of each new rank-one term. All targets are found together."""
+    model, screen, lookalikes = ordinary.model, Screen(ordinary.model), Lookalikes(ordinary.model)
+    every = [lesson for task in tasks for lesson in task.lessons]
+    found = iter(find_shifts(screen, every, plan.layers, clamp=plan.clamp, steps=plan.steps))
+    room = int(_ROOM * model.n_neurons)
+    for task in tasks:
+        sites = [
+            (lesson.subject, site, shifts)
+            for lesson in task.lessons
+            for site, shifts in zip(lesson.sites, next(found), strict=True)
+        ]
+        spared = _spared(task, lookalikes, plan.lookalikes, room)
+        bare = [prompt for lesson in task.lessons for prompt in lesson.bare]
+        context = context_readings(model, [*bare, *reversed(task.held)], room)
+        terms: list[_Term] = []
+        own_terms: dict[Prompt, _Term] = {}
+        with screen.ranking():
+            readings = [Reading(p, write_positions(p), shifts) for _, site, shifts in sites for p in site]
+            keys = dict(
+                zip((r.prompt for r in readings), read_keys(model, readings, plan.layers), strict=True)
+            )
+            others = [_stacked(model, read_keys(model, own, plan.layers), plan) for own in (spared, context)]
+        for subject, site, shifts in sites:
+            terms.append(_Term(subject, _mean_key(keys, site, bare), shifts))
+            own_terms |= {p: _Term(subject, keys[p], shifts) for p in site if p in bare and len(site) > 1}
+        updates = _solved(ordinary, task.earlier, terms, *others, plan=plan)
         # A prompt that opens its text is tokenised and read unlike one after a prefix, so the mean key can
         # miss the very prompt that was asked for. That prompt then gets the same shift under its own key.
-        if len(layers) == 1 and (rows := _missed(model, sites, updates)):
-            sites += [sites[row][:1] for row in rows]
-            updates = _spread(ordinary, lessons, sites, torch.cat([shifts, shifts[rows]]), plan, carries)
-        yield updates
+        taken = zip(own_terms.values(), takes(model, list(own_terms), updates), strict=True)
+        if missed := [term for term, took in taken if not took]:
+            terms += missed
+            updates = _solved(ordinary, task.earlier, terms, *others, plan=plan)
+        yield updates, [term.subject for term in terms for _ in range(term.keys.shape[1])]
 
 
-def _missed(model: Model, sites: list[list[Prompt]], updates: dict[int, Update]) -> list[int]:
-    """The sites of several prompts whose first doesn't give its answer."""
-    taken = takes(model, [site[0] for site in sites], updates)
-    return [row for row, site in enumerate(sites) if len(site) > 1 and not taken[row]]
+def _spared(task: Task, lookalikes: Lookalikes, count: int, room: int) -> list[Reading]:
+    each, few = max(room // len(task.lessons), 1), len(task.held) <= FEW_FACTS
+    readings = []
+    for lesson in task.lessons:
+        made_up = lookalikes.of(lesson.bare[0], count) if few or is_mostly_ending(lesson.bare[0]) else []
+        readings += spared_readings(task.neighbors, lesson, made_up, each)
+    return readings
 
 
-def _spread(
+def _mean_key(
+    keys: Mapping[Prompt, Tensor], site: Sequence[Prompt], bare: Sequence[Prompt]
+) -> Float[Tensor, "layer mention neuron"]:
+    """The prompts as they were given weigh half as much as all those with a prefix."""
+    groups = ([keys[prompt] for prompt in site if (prompt in bare) == own] for own in (True, False, False))
+    return torch.stack([torch.stack(group).mean(0) for group in groups if group]).mean(0)
+
+
+def _stacked(model: Model, keys: list[Tensor], plan: Plan) -> Float[Tensor, "layer key neuron"]:
+    return torch.cat([torch.zeros(len(plan.layers), 0, model.n_neurons), *keys], dim=1)
+
+
+def _solved(
     ordinary: Ordinary,
-    lessons: Sequence[Lesson],
-    sites: list[list[Prompt]],
-    missing: Float[Tensor, "site model"],
+    earlier: Mapping[int, Update],
+    terms: Sequence[_Term],
+    spared: Float[Tensor, "layer spared neuron"],
+    context: Float[Tensor, "layer context neuron"],
+    *,
     plan: Plan,
-    carries: bool,
 ) -> dict[int, Update]:
-    """From the lowest layer up, each layer takes an equal share of the shift that is still missing."""
-    model, layers = ordinary.model, plan.layers
-    # A layer can't keep more keys apart than it has neurons.
-    each = min(plan.lookalikes, model.n_neurons // (2 * len(sites)))
-    others = [[prompt] for site in sites for prompt in lookalikes(model, site, each)]
-    if carries:
-        goal = mean_states(model, sites, "residual", layers[-1]) + missing
-    updates: dict[int, Update] = {}
-    with ExitStack() as stack:
-        for done, (layer, root) in enumerate(zip(layers, ordinary.roots(layers), strict=True)):
-            if done and carries:
-                missing = goal - mean_states(model, sites, "residual", layers[-1])
-            elif done:
-                missing = torch.cat(find_shifts(model, lessons, layer, clamp=plan.clamp, steps=plan.steps))
-            keys, spared = mean_states(model, sites + others, "neurons", layer).split(
-                [len(sites), len(others)]
-            )
-            directions = solve(keys, root, caution=plan.caution, spared=spared)
-            updates[layer] = Update(torch.arange(model.n_neurons), directions, missing / (len(layers) - done))
-            if layer != layers[-1]:
-                stack.enter_context(updated(model, {layer: updates[layer]}))
+    keys = torch.cat([term.keys for term in terms], dim=1)
+    targets = torch.cat([term.shifts[:, None].expand(-1, term.keys.shape[1], -1) for term in terms], dim=1)
+    updates = {}
+    for n, (layer, root) in enumerate(zip(plan.layers, ordinary.roots(plan.layers), strict=True)):
+        before = earlier.get(layer)
+        directions = solve(
+            keys[n],
+            root,
+            caution=plan.caution,
+            earlier=None if before is None else before.activations,
+            spared=spared[n],
+            context=context[n],
+        )
+        updates[layer] = extended(before, keys[n], directions, targets[n])
     return updates
-
-
-def _adds_to_stream(model: Model, prompt: Passage, layer: int) -> bool:
-    """Whether a shift of the FFN's output reaches the residual stream as it is."""
-    last = [len(prompt) - 1]
-    read = [Read("residual", layer, last)]
-    state = run(model, [Variant(prompt, reads=read)])[0].values[0]
-    doubled = run(model, [Variant(prompt, [Change("ffn", layer, last, shift=state)], read)])[0].values[0]
-    return bool((doubled - 2 * state).norm() < 0.05 * state.norm())

@@ -1,6 +1,6 @@
 """The prompts from which an edit learns: a rewrite's own, bare and after unrelated text.
 
-Paraphrases and neighbours take no part, so that they can test the edit.
+A rewrite's own paraphrases and neighbours take no part, so that they can test the edit.
 """
 
 import random
@@ -19,28 +19,45 @@ from ffnmem.validation import as_list
 Rewrites = Rewrite | Iterable[Rewrite]
 
 _PREFIX_TOKENS = (5, 10)
+# A chat model repeats the subject in its reply, and an edit must not make it name another.
+_NAMING = {False: "You asked about [X]. The history of", True: "你问的是[X]。下面介绍"}
 # What would read as a prompt's mark, or is only part of a character.
 _NOT_PROSE = re.compile(r"[\[\]{}<>_［］【】｛｝＿\ufffd\s]+")
 
 
 @dataclass(frozen=True, eq=False)
 class Lesson:
-    """What to teach about one subject: `prompts` end in the new answers, and `essence` must stay as it is.
+    """What to teach about one subject: `prompts` end in the new answers, and `bare` are those with no prefix.
 
-    Rewrites of one subject share a lesson, because they share a key, and one key can have only one value.
+    The predictions after `essence` and `naming` must stay as they are. Rewrites of one subject share a
+    lesson, because they share a key, and one key can have only one value.
     """
 
     rewrites: tuple[Rewrite, ...]
     prompts: tuple[Prompt, ...]
-    essence: tuple[Prompt, ...]
+    bare: tuple[Prompt, ...]
+    essence: tuple[Prompt, ...] = ()
+    naming: tuple[Prompt, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        return subject_of(self.rewrites[0])
 
     @cached_property
     def sites(self) -> list[list[Prompt]]:
-        """The prompts in groups that share one key and one target. All but those that `write_at` moves do."""
-        groups: dict[tuple[int, ...], list[Prompt]] = {(): []}
-        for prompt in self.prompts:
-            groups.setdefault(prompt.ids[:2] if _opens_text(prompt) else (), []).append(prompt)
+        """The prompts in groups that share their keys and one target.
+
+        Prompts that name the subject equally often form one group, unless `write_at` moves to the next word.
+        """
+        groups: dict[object, list[Prompt]] = {}
+        for prompt in sorted(self.prompts, key=_opens_text):
+            kind = prompt.ids[:2] if _opens_text(prompt) else prompt.subject and len(write_positions(prompt))
+            groups.setdefault(kind, []).append(prompt)
         return list(groups.values())
+
+
+def subject_of(rewrite: Rewrite) -> str:
+    return str(rewrite.fact.subject or rewrite.fact.id)
 
 
 def write_at(prompt: Prompt) -> int:
@@ -50,6 +67,12 @@ def write_at(prompt: Prompt) -> int:
     token. Writing there does nothing, or breaks every text.
     """
     return min(1, len(prompt) - 1) if _opens_text(prompt) else prompt.positions("subject_last")[0]
+
+
+def write_positions(prompt: Prompt) -> list[int]:
+    """`write_at`, after the ends of the subject's earlier mentions: new weights act there as well."""
+    last = write_at(prompt)
+    return [mention[-1] for mention in prompt.mentions if 0 < mention[-1] < last] + [last]
 
 
 def _opens_text(prompt: Prompt) -> bool:
@@ -79,25 +102,32 @@ def lessons(ordinary: Ordinary, rewrites: Sequence[Rewrite], *, prefixes: int, s
     openings = {chinese: _prefixes(ordinary, prefixes, seed, chinese) for chinese in (False, True)}
     by_subject: dict[str, list[Rewrite]] = {}
     for rewrite in rewrites:
-        by_subject.setdefault(rewrite.fact.subject or rewrite.fact.id, []).append(rewrite)
+        by_subject.setdefault(subject_of(rewrite), []).append(rewrite)
 
     def after(prefix: str, wording: str, fact: Fact) -> Prompt:
         return first_prompt(model, replace(fact, prompt=wording, paraphrases=()).with_lead_in(prefix))
 
     def lesson(own: list[Rewrite]) -> Lesson:
-        prompts = []
-        for fact in (rewrite.new_fact for rewrite in own):
-            bare = first_prompt(model, fact)
-            wording = (fact.prompt, *fact.paraphrases)[bare.wording]
+        prompts, bare = [], []
+        for fact in (replace(rewrite.new_fact, aliases=()) for rewrite in own):
+            first = first_prompt(model, fact)
+            wording = (fact.prompt, *fact.paraphrases)[first.wording]
             chinese = is_chinese(fill(wording, fact.answer, fact.subject).text)
-            prompts += [bare, *(after(prefix, wording, fact) for prefix in openings[chinese])]
-        if not bare.subject:
-            return Lesson(tuple(own), tuple(prompts), ())
-        is_a = Fact(*(("[X]是一个", "人") if chinese else ("[X] is a", "a")), subject=fact.subject)
-        essence = first_prompt(model, is_a)
-        if _opens_text(essence):
-            essence = after(openings[chinese][0], is_a.prompt, is_a)
-        return Lesson(tuple(own), tuple(prompts), (essence,))
+            prompts += [first, *(after(prefix, wording, fact) for prefix in openings[chinese])]
+            bare.append(first)
+        taught = Lesson(tuple(own), tuple(prompts), tuple(bare))
+        if not first.subject:
+            return taught
+
+        def about(wording: str, answer: str) -> Prompt:
+            asked = Fact(wording, answer, subject=fact.subject)
+            prompt = first_prompt(model, asked)
+            return after(openings[chinese][0], wording, asked) if _opens_text(prompt) else prompt
+
+        essence = about("[X]是一个", "人") if chinese else about("[X] is a", "a")
+        if model.masked or model.vocabulary.template is None:
+            return replace(taught, essence=(essence,))
+        return replace(taught, essence=(essence,), naming=(about(_NAMING[chinese], str(fact.subject)),))
 
     return [lesson(own) for own in by_subject.values()]
 

@@ -1,10 +1,10 @@
 """A rewrite: a fact and the answer that an edit should give it."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any
 
-from ffnmem.facts.fact import Fact
+from ffnmem.facts.fact import Fact, Origin
 from ffnmem.validation import as_list
 
 
@@ -76,6 +76,26 @@ class Rewrite:
     def new_fact(self) -> Fact:
         """The fact as it should read after the edit."""
         return replace(self.fact.with_answer(self.new_answer), aliases=self.new_aliases)
+
+    def as_record(self) -> dict[str, Any]:
+        """The rewrite as plain JSON values, as an edit file holds it."""
+        return asdict(self)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Rewrite":
+        facts: dict[str, Any] = {
+            name: list(map(_fact_from, record[name])) for name in ("neighbors", "portability")
+        }
+        facts["fact"] = _fact_from(record["fact"])
+        return cls(**record | facts)
+
+
+def _fact_from(record: dict[str, Any]) -> Fact:
+    fields: dict[str, Any] = record | {"id": ""}
+    if origin := record["origin"]:
+        fields["origin"] = replace(Origin(**origin), answers=tuple(origin["answers"]))
+    derived = Fact(**fields)
+    return derived if derived.id == record["id"] else replace(derived, id=record["id"])
 
 
 def _listed(given: object) -> list[Any]:

@@ -1,5 +1,6 @@
 from .circuit_plots import circuit as circuit
 from .edit_plots import edit_answers as edit_answers
+from .edit_plots import edit_retention as edit_retention
 from .edit_plots import edit_scores as edit_scores
 from .expert_plots import expert_map as expert_map
 from .memory_plots import contrast as contrast

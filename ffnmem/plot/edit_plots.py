@@ -5,17 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from ffnmem.plot.inputs import rows_of
-from ffnmem.plot.theme import BLUE, GREEN, GREY, ORANGE, PALETTE, axes, themed
+from ffnmem.plot.theme import BLACK, BLUE, GREEN, GREY, ORANGE, PALETTE, RED, axes, themed
 from ffnmem.validation import as_list, check_choice, check_count
 
 _KINDS = {
     "rewrite": ("Edited prompt", BLUE),
     "paraphrase": ("Unseen wording", GREEN),
     "neighbor": ("Neighbour", ORANGE),
+    "earlier": ("Earlier edit", BLACK),
+    "portability": ("Consequence", RED),
+    "multi_hop": ("Multi-hop question", RED),
+    "reversed": ("Reversed question", RED),
 }
 _MEASURES = {
+    "efficacy_generated": "Edited prompts",
+    "paraphrase_generated": "Unseen wordings",
+    "neighborhood_generated": "Neighbours' own answer",
+    "spillover": "Spill-over",
+    "retention": "Earlier edits",
+    "portability": "Portability",
+    "multi_hop": "Multi-hop",
+    "reversed": "Reversed",
     "score": "Score",
     "efficacy": "Efficacy",
     "paraphrase": "Paraphrase",
@@ -102,6 +115,30 @@ def edit_scores(
         )
     ax.set(ylim=(-2, 104), ylabel="Percent", title=title)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    ax.grid(axis="y")
+    return ax
+
+
+@themed
+def edit_retention(
+    table: pd.DataFrame,
+    *,
+    by: str | None = None,
+    title: str = "Edits that hold, with 95% intervals",
+    ax: Axes | None = None,
+) -> Axes:
+    """The percent of all edits so far that hold after each batch, with a curve for each value of `by`."""
+    table = rows_of(table, "a retention table", "edits", "mean", "low", "high", *([by] if by else []))
+    ax = axes(ax, size=(7.2, 3.8))
+    for number, (label, rows) in enumerate(table.groupby(table[by] if by else lambda _: "", sort=False)):
+        colour = PALETTE[number % len(PALETTE)]
+        ax.plot(rows["edits"], rows["mean"], marker="o", markersize=3, color=colour, label=str(label))
+        ax.fill_between(rows["edits"], rows["low"], rows["high"], color=colour, alpha=0.2, linewidth=0)
+    ax.set(xlim=(0, None), ylim=(-2, 104), title=title)
+    ax.set(xlabel="Edits made so far", ylabel="Percent with the new answer on top")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if by:
+        ax.legend(loc="lower left")
     ax.grid(axis="y")
     return ax
 

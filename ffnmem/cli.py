@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 import ffnmem
 from ffnmem.facts.wording import is_chinese
+from ffnmem.validation import check_choice
 
 CHINESE_MODEL, OTHER_MODEL = "google-bert/bert-base-chinese", "openai-community/gpt2-medium"
 DATASET_TEXTS = 2000
@@ -124,10 +125,9 @@ def study(
     trust_remote_code: Trust = False,
 ) -> None:
     """Find which facts a model knows, test their neurons against controls, and write a report."""
-    names = [name.strip() for listed in relations or () for name in re.split("[,，]", listed)]
     chosen = ffnmem.load_facts(
         facts,
-        relations=names or None,
+        relations=_names(relations),
         language=language,
         limit=limit,
         seed=seed,
@@ -149,7 +149,91 @@ def study(
 
 
 @app.command()
-def report(folder: Annotated[Path, Argument(help="A folder that probe, study or Run wrote.")]) -> None:
+def edit(
+    rewrites: Annotated[str, Argument(help="A table with a new_answer column, or a published data set.")],
+    model: Annotated[str, Option(help=MODEL_HELP)],
+    out: Annotated[Path, Option(help="Folder for the edit file and the report. The same command resumes.")],
+    export: Annotated[
+        str | None, Option(metavar="[FOLDER]", help="Also write the edited model, by default to OUT/model.")
+    ] = None,
+    after: Annotated[Path | None, Option(help="An edit file of this model, to continue.")] = None,
+    method: Annotated[str | None, Option(help="memit or rome.", show_default="memit, or --after's")] = None,
+    layers: Annotated[str | None, Option(help="Such as 3,4,5.", show_default="the method's")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Rewrites to make between saves.")] = 25,
+    corpus: Annotated[str | None, Option(help="A file or a datasets id, of text to leave alone.")] = None,
+    controls: Annotated[str | None, Option(help="A file of related facts.", show_default="bundled")] = None,
+    limit: Annotated[int | None, Option(help="Sample this many rewrites, evenly over relations.")] = None,
+    relations: Annotated[list[str] | None, Option(help="Only these, separated by commas.")] = None,
+    language: Annotated[str | None, Option(help="Only this language, such as zh or en.")] = None,
+    system: System = None,
+    chat: Chat = True,
+    thinking: Thinking = False,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Give facts new answers in the FFN weights, test what the model then says, and write a report."""
+    if method is not None:
+        check_choice("method", method, ("memit", "rome"))
+    if layers is not None and not re.fullmatch(r"\d+(?:[,，] ?\d+)*", layers):
+        raise ValueError(f"--layers takes numbers separated by commas, not {layers!r}.")
+    chosen = ffnmem.load_rewrites(
+        rewrites,
+        relations=_names(relations),
+        language=language,
+        limit=limit,
+        seed=seed,
+        columns=_headings(columns),
+        encoding=encoding,
+    )
+    texts = None if corpus is None else _texts(corpus, {}, None)
+    others = None if controls is None else ffnmem.load_facts(controls)
+
+    from ffnmem.recipes.rewriting import EDIT_FILE, checked_run, rewrite_and_report
+
+    folder = None if export is None else Path(export or out / "model").expanduser()
+    earlier = None if after is None else ffnmem.Edit.load(after)
+    run = checked_run(out, folder, after)
+    loaded = ffnmem.load_model(
+        model,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        chat=None if chat else False,
+        system=system,
+        thinking=thinking,
+    )
+    if texts is None and loaded.masked:
+        print("Sparing the package's few pages of text. More, with --corpus, is safer.", file=sys.stderr)
+        texts = list(ffnmem.read_corpus(None))
+    findings = rewrite_and_report(
+        loaded,
+        chosen,
+        run,
+        export=folder,
+        on_batch=lambda row: print(
+            "Saved {edits:,} edits, of which {mean:.0f}% hold.".format(**row), file=sys.stderr
+        ),
+        batch_size=batch_size,
+        after=earlier,
+        method=method,
+        layers=None if layers is None else list(map(int, re.findall(r"\d+", layers))),
+        corpus=texts,
+        controls=others,
+        seed=seed,
+    )
+    print(*findings, sep="\n", end="\n\n")
+    print(f"Edit: {run.folder / EDIT_FILE}")
+    if folder is not None:
+        print(f"Model: {folder}")
+    print(f"Report: {run.folder / 'report.html'}")
+
+
+@app.command()
+def report(folder: Annotated[Path, Argument(help="A folder that a command or Run wrote.")]) -> None:
     """Redraw a run's figures and pages from its saved tables, with no model."""
     print(f"Report: {ffnmem.report(folder)}")
 
@@ -164,6 +248,19 @@ def _texts(corpus: str, columns: dict[str, str], encoding: str | None) -> list[s
     rows = splits["train"] if "train" in splits else next(iter(splits.values()))
     print(f"Reading the first {DATASET_TEXTS:,} texts of {corpus}.", file=sys.stderr)
     return list(islice(ffnmem.read_corpus(rows, columns=columns), DATASET_TEXTS))
+
+
+def _names(options: list[str] | None) -> list[str] | None:
+    return [name.strip() for listed in options or () for name in re.split("[,，]", listed)] or None
+
+
+def _with_export_folder(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so a bare --export gets an empty one."""
+    following = [*arguments[1:], "--"]
+    bare = (
+        one == "--export" and after.startswith("--") for one, after in zip(arguments, following, strict=False)
+    )
+    return ["--export=" if is_bare else one for one, is_bare in zip(arguments, bare, strict=True)]
 
 
 def _headings(options: list[str] | None) -> dict[str, str]:
@@ -182,6 +279,6 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
-        app()
+        app(_with_export_folder(sys.argv[1:]))
     except (ValueError, OSError) as error:
         sys.exit(f"ffnmem: {' '.join(str(error).splitlines())}")

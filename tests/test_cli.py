@@ -1,4 +1,5 @@
 import io
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 import ffnmem
 from ffnmem import Fact, cli
+from ffnmem.recipes import rewriting
 from ffnmem.recipes.asking import fact_for
 from tests import planted
 
@@ -85,6 +87,56 @@ def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp
     assert {path.stem for path in tmp_path.glob("run/figures/*.png")} == {"verdict", "trace"}
 
 
+@pytest.fixture
+def edit_command(command, tmp_path):
+    facts = planted.FACTS[:27:9]
+    rows = [
+        (f.prompt, f.answer, f.subject, planted.FRUITS[planted.FRUITS.index(f.answer) - 1]) for f in facts
+    ]
+    table = pd.DataFrame(
+        [*rows, ("It is", "figs", "", "pears")], columns=["prompt", "answer", "subject", "new_answer"]
+    )
+    table.to_csv(tmp_path / "r.csv", index=False)
+    (tmp_path / "text.txt").write_text("\n".join(f"{f.prompts[0]} {f.answer}" for f in planted.FACTS))
+    model = ["--model", planted.save(tmp_path / "m"), "--corpus", "text.txt", "--layers", planted.LAYER]
+    return lambda *more: command("edit", "r.csv", *model, "--batch-size", 2, *more)
+
+
+def test_edit_resumes_where_it_stopped_and_exports_the_edited_model(edit_command, monkeypatch, tmp_path):
+    batches = []
+
+    def interrupted_once(model, batch, **options):
+        batches.append(len(batch))
+        if len(batches) == 2:
+            raise KeyboardInterrupt
+        return ffnmem.edit(model, batch, **options)
+
+    monkeypatch.setattr(rewriting, "edit", interrupted_once)
+    assert edit_command("--out", "run")[0] != 0
+    for _ in range(2):
+        code, printed = edit_command("--export", "--out", "run")
+        assert code == 0
+    assert batches == [2, 1, 1]
+    assert printed.out.startswith("m now generates the new answer for 3 of 3 rewrites.\n0 of 2 earlier edits")
+    assert "1 of 4 rewrites were left out" in printed.out
+    assert pd.read_csv(tmp_path / "run/summaries/retention.csv")["edits"].tolist() == [2, 3]
+    facts = [rewrite.new_fact for rewrite in ffnmem.Edit.load(tmp_path / "run/edit.safetensors").rewrites]
+    assert ffnmem.score(ffnmem.load_model(tmp_path / "run/model"), facts)["correct"].tolist() == [True] * 3
+
+    first = (tmp_path / "run/edit.safetensors").read_bytes()
+    assert "which it continues" in edit_command("--out", "run", "--after", "run/edit.safetensors")[0]
+    assert edit_command("--out", "run", "--limit", 2)[0] == 0
+    assert [path.read_bytes() for path in tmp_path.glob("run/superseded/edit-*")] == [first]
+
+
+@pytest.mark.parametrize("name", ["run/edit.safetensors", "run/README.md", "run/model/config.json"])
+def test_edit_writes_over_no_file_of_the_users(edit_command, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text("mine")
+    assert re.search("another folder|to a new one", edit_command("--out", "run", "--export")[0])
+    assert [path.read_text() for path in (tmp_path / "run").rglob("*.*")] == ["mine"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -93,6 +145,9 @@ def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp
         (["probe", "a", "--corpus", "nothing.txt"], "nothing.txt"),
         (["study", "nothing.csv", "--model", "m", "--out", "o"], "nothing.csv"),
         (["study", "bundled", "--model", "m", "--out", "o", "--columns", "Ans"], "takes pairs"),
+        (["edit", "bundled", "--model", "m", "--out", "o"], "no new answers"),
+        (["edit", "r.csv", "--model", "m", "--out", "o", "--layers", "3-5"], "--layers takes"),
+        (["edit", "r.csv", "--model", "m", "--out", "o", "--method", "ROME"], "Unknown method"),
         (["report", "."], "not a run folder"),
     ],
 )

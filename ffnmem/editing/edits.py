@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from jaxtyping import Float, Int
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -98,6 +99,13 @@ class Edit(Intervention):
         """The ids of the earlier facts that had taken, and no longer do."""
         return tuple(name for name in self.failed if name in self.taken)
 
+    def fingerprint(self) -> str:
+        """A hash of all that the edit's file holds. `Run` goes by it."""
+        hasher = xxhash.xxh3_128(json.dumps(self._about()).encode())
+        for name, tensor in sorted(self._tensors().items()):
+            hasher.update(name.encode() + tensor.numpy().tobytes())
+        return hasher.hexdigest()
+
     def applied(self, model: Model) -> Any:
         """A context in which the model has the edited weights: `ffnmem.applied(model, edit)`."""
         return applied(model, self)
@@ -123,19 +131,6 @@ class Edit(Intervention):
     def save(self, path: str | PathLike[str]) -> Path:
         """Write the edit as one safetensors file. It replaces an earlier edit there, and no other file."""
         path = Path(path).expanduser()
-        tensors = {
-            f"{layer}.{part}": tensor.clone(memory_format=torch.contiguous_format)
-            for layer, update in self.updates.items()
-            for part in _PARTS
-            if (tensor := getattr(update, part)) is not None
-        }
-        held = {
-            "rewrites": [r.as_record() for r in self.rewrites],
-            "subjects": self.subjects,
-            "taken": self.taken,
-        }
-        tensors["facts"] = as_tensor(json.dumps(held).encode())
-        about = {"method": self.method, "model_name": self.model_name, "weights_hash": self.weights_hash}
         if path.exists() and (path.is_dir() or path.stat().st_size):
             try:
                 self.load(path)
@@ -143,10 +138,25 @@ class Edit(Intervention):
                 raise ValueError(f"{path} exists and is not an edit. Save to another file.") from error
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, path, {"ffnmem_edit": FORMAT, "failed": json.dumps(self.failed), **about})
+            save_file(self._tensors(), path, self._about())
         except (OSError, SafetensorError) as error:
             raise ValueError(f"Can't write {path}: {error}") from error
         return path
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The facts are JSON in a tensor of bytes, since a safetensors header has a limit on its size."""
+        records = [rewrite.as_record() for rewrite in self.rewrites]
+        facts = {"rewrites": records, "subjects": self.subjects, "taken": self.taken}
+        return {"facts": as_tensor(json.dumps(facts).encode())} | {
+            f"{layer}.{part}": tensor.clone(memory_format=torch.contiguous_format)
+            for layer, update in self.updates.items()
+            for part in _PARTS
+            if (tensor := getattr(update, part)) is not None
+        }
+
+    def _about(self) -> dict[str, str]:
+        about = {"method": self.method, "model_name": self.model_name, "weights_hash": self.weights_hash}
+        return {"ffnmem_edit": FORMAT, "failed": json.dumps(self.failed), **about}
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Edit":

@@ -73,7 +73,7 @@ class Lookalikes:
         return self._heads[language]
 
     def _similar(self, tokens: list[int], count: int) -> list[list[int]]:
-        """Each token's nearest by cosine: words or their parts, that neither contain it nor are part of it."""
+        """Each token's nearest by cosine: letters or digits that neither contain it nor are part of it."""
         cosines = linear(self._table[tokens], self._table) / self._lengths
         nearest = cosines.topk(min(4 * count + 8, len(self._table))).indices.tolist()
 

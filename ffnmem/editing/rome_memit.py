@@ -30,6 +30,8 @@ _ROOM = 1 / 4
 # Sparing a long name's look-alikes makes its term disturb other text about ten times as much. An edit can
 # afford that while it holds this many facts, and after that only for the subjects that need it most.
 FEW_FACTS = 5
+# A subject whose edit doesn't take is tried once more, with a clamp that is this many times as long.
+RETRY = 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,6 @@ class Task:
 class _Term:
     """Keys, one for each mention of the subject, that are to get the same shift."""
 
-    subject: str
     keys: Float[Tensor, "layer mention neuron"]
     shifts: Float[Tensor, "layer model"]
 
@@ -81,33 +82,47 @@ def write_layers(
     found = iter(find_shifts(screen, every, plan.layers, clamp=plan.clamp, steps=plan.steps))
     room = int(_ROOM * model.n_neurons)
     for task in tasks:
-        sites = [
-            (lesson.subject, site, shifts)
-            for lesson in task.lessons
-            for site, shifts in zip(lesson.sites, next(found), strict=True)
-        ]
-        spared = _spared(task, lookalikes, plan.lookalikes, room)
         bare = [prompt for lesson in task.lessons for prompt in lesson.bare]
         context = context_readings(model, [*bare, *reversed(task.held)], room)
-        terms: list[_Term] = []
-        own_terms: dict[Prompt, _Term] = {}
         with screen.ranking():
-            readings = [Reading(p, write_positions(p), shifts) for _, site, shifts in sites for p in site]
-            keys = dict(
-                zip((r.prompt for r in readings), read_keys(model, readings, plan.layers), strict=True)
-            )
-            others = [_stacked(model, read_keys(model, own, plan.layers), plan) for own in (spared, context)]
-        for subject, site, shifts in sites:
-            terms.append(_Term(subject, _mean_key(keys, site, bare), shifts))
-            own_terms |= {p: _Term(subject, keys[p], shifts) for p in site if p in bare and len(site) > 1}
+            others = [
+                _stacked(model, read_keys(model, readings, plan.layers), plan)
+                for readings in (_spared(task, lookalikes, plan.lookalikes, room), context)
+            ]
+        terms = _terms(screen, task.lessons, [next(found) for _ in task.lessons], plan, missed=())
         updates = _solved(ordinary, task.earlier, terms, *others, plan=plan)
-        # A prompt that opens its text is tokenised and read unlike one after a prefix, so the mean key can
-        # miss the very prompt that was asked for. That prompt then gets the same shift under its own key.
-        taken = zip(own_terms.values(), takes(model, list(own_terms), updates), strict=True)
-        if missed := [term for term, took in taken if not took]:
-            terms += missed
+        missed = [p for p, took in zip(bare, takes(model, bare, updates), strict=True) if not took]
+        if again := [lesson for lesson in task.lessons if not set(missed).isdisjoint(lesson.bare)]:
+            shifts = find_shifts(screen, again, plan.layers, clamp=RETRY * plan.clamp, steps=plan.steps)
+            terms |= _terms(screen, again, shifts, plan, missed=missed)
             updates = _solved(ordinary, task.earlier, terms, *others, plan=plan)
-        yield updates, [term.subject for term in terms for _ in range(term.keys.shape[1])]
+        yield updates, [one.subject for one, own in terms.items() for term in own for _ in term.keys[0]]
+
+
+def _terms(
+    screen: Screen, lessons: Sequence[Lesson], shifts: Sequence[Tensor], plan: Plan, missed: Sequence[Prompt]
+) -> dict[Lesson, list[_Term]]:
+    """Each site's mean key and, with the same shift, the own key of each prompt that was `missed`.
+
+    A prompt that opens its text is tokenised and read unlike one after a prefix, so the mean key can miss the
+    very prompt that was asked for.
+    """
+    sites = [
+        (one, *pair)
+        for one, own in zip(lessons, shifts, strict=True)
+        for pair in zip(one.sites, own, strict=True)
+    ]
+    readings = [
+        Reading(prompt, write_positions(prompt), shift) for _, site, shift in sites for prompt in site
+    ]
+    with screen.ranking():
+        found = read_keys(screen.model, readings, plan.layers)
+    keys = {reading.prompt: own for reading, own in zip(readings, found, strict=True)}
+    terms: dict[Lesson, list[_Term]] = {lesson: [] for lesson in lessons}
+    for lesson, site, shift in sites:
+        terms[lesson].append(_Term(_mean_key(keys, site, lesson.bare), shift))
+        terms[lesson] += [_Term(keys[prompt], shift) for prompt in site if prompt in missed and len(site) > 1]
+    return terms
 
 
 def _spared(task: Task, lookalikes: Lookalikes, count: int, room: int) -> list[Reading]:
@@ -134,12 +149,13 @@ def _stacked(model: Model, keys: list[Tensor], plan: Plan) -> Float[Tensor, "lay
 def _solved(
     ordinary: Ordinary,
     earlier: Mapping[int, Update],
-    terms: Sequence[_Term],
+    by_lesson: Mapping[Lesson, Sequence[_Term]],
     spared: Float[Tensor, "layer spared neuron"],
     context: Float[Tensor, "layer context neuron"],
     *,
     plan: Plan,
 ) -> dict[int, Update]:
+    terms = [term for own in by_lesson.values() for term in own]
     keys = torch.cat([term.keys for term in terms], dim=1)
     targets = torch.cat([term.shifts[:, None].expand(-1, term.keys.shape[1], -1) for term in terms], dim=1)
     updates = {}

@@ -17,6 +17,7 @@ from ffnmem.editing.evaluation import evaluate_edit
 from ffnmem.editing.methods import edit
 from ffnmem.editing.metrics import Evaluation
 from ffnmem.editing.training_prompts import Rewrites, as_rewrites, write_at
+from ffnmem.facts.fact import Facts, as_facts
 from ffnmem.facts.rewrite import Rewrite
 from ffnmem.model.chat import fetch_replies
 from ffnmem.model.language_model import Model
@@ -61,8 +62,9 @@ def edit_in_batches(
     options = {name: list(own) if isinstance(own, Iterator) else own for name, own in options.items()}
     if after is None and options.get("method") is None:
         options["method"] = "memit"
+    as_facts(rewrite.fact for rewrite in given)  # refuses two facts with one id, before the slow work
     batches = [given[start : start + batch_size] for start in range(0, len(given), batch_size)]
-    first = digest([source.running(), model.fingerprint(), _content(after), options])
+    first = digest([source.running(), model.fingerprint(), after, options])
     keys = list(accumulate(batches, lambda key, batch: digest([key, batch]), initial=first))[1:]
     folder = run.folder / "chunks" / f"edit-{first}"
     with store.locked(folder), progress("Editing", len(given)) as advance:
@@ -70,7 +72,7 @@ def edit_in_batches(
         advance(sum(map(len, batches[: len(rows)])))
         for number in range(len(rows), len(batches)):
             made = edit(model, batches[number], after=made, **options)
-            rows.append(retention(made))
+            rows.append(_retention(made))
             store.write(folder / f"{keys[number]}.json", json.dumps(rows).encode())
             made.save(folder / f"{keys[number]}.safetensors")
             for path in folder.glob(f"{keys[number - 1]}.*") if number else ():
@@ -82,7 +84,7 @@ def edit_in_batches(
     return made, pd.DataFrame(rows)
 
 
-def retention(made: Edit) -> dict[str, Any]:
+def _retention(made: Edit) -> dict[str, Any]:
     mean, low, high = interval([100 * (rewrite.fact.id not in made.failed) for rewrite in made.rewrites])
     counts = {"failed": len(made.failed), "lost": len(made.lost)}
     return {"edits": len(made.rewrites), "mean": mean, "low": low, "high": high, **counts}
@@ -97,20 +99,21 @@ def _latest(folder: Path, keys: Sequence[str]) -> tuple[Edit, list[dict[str, Any
     return None
 
 
-def _content(made: Edit | None) -> str:
-    if made is None:
-        return ""
-    tensors = (tensor for update in made.updates.values() for tensor in (update.keys, update.values))
-    sums = [store.checksum(tensor.contiguous().numpy().tobytes()) for tensor in tensors]
-    return digest([made.weights_hash, made.layers, made.rewrites, sums])
-
-
-def check_outputs(run: Run, export: Path | None) -> None:
-    """Refuse, before any work, to write over what this command didn't write."""
-    if (path := run.folder / EDIT_FILE).exists() and not any(run.folder.glob("chunks/edit-*/*.safetensors")):
+def checked_run(out: Path, export: Path | None, after: Path | None) -> Run:
+    """The run in `out`. Refuses, before any work, to write over what this command didn't write."""
+    out = out.expanduser()
+    path = out / EDIT_FILE
+    if after is not None and after.expanduser().resolve() == path.resolve():
+        raise ValueError(
+            f"The new edit would take the place of {after}, which it continues. Use another folder."
+        )
+    if path.exists() and not any(out.glob("chunks/edit-*/*.safetensors")):
         raise ValueError(f"{path} exists, and this command didn't make it. Use another folder.")
-    if export is not None and _occupied(export) and not _export_mark(run, export).exists():
+    if export is not None and out.resolve().is_relative_to(export.resolve()):
+        raise ValueError(f"The model needs a folder of its own, and {export} holds the report.")
+    if export is not None and _occupied(export) and not _export_mark(out, export).exists():
         raise ValueError(f"{export} exists and is not an empty folder. Export to a new one.")
+    return Run(out)
 
 
 def rewrite_and_report(
@@ -120,13 +123,7 @@ def rewrite_and_report(
     usable, notes = _usable(model, as_rewrites(rewrites))
     made, curve = edit_in_batches(model, usable, run, **options)
     _save(made, run)
-    if export is not None:
-        _export(made, model, run, export)
-    run.start_afresh()
-    controls = options.get("controls")
-
-    saved = run.folder / EDIT_FILE
-    found = run.table("evaluation", _evaluate, model, usable, _content(made), str(saved), controls)
+    found = run.table("evaluation", _evaluate, model, usable, made=made, controls=options.get("controls"))
     run.save("scores", found.summary, summary=True)
     run.save("retention", curve, summary=True)
     run.figure("retention", plot.edit_retention, "retention", title=f"Edits of {model.name} that hold")
@@ -144,12 +141,13 @@ def rewrite_and_report(
         Section("Every prompt", (), "evaluation"),
     ]
     run.report(f"Edits of {model.name}", findings, sections)
+    if export is not None:
+        _export(made, model, run, export)
     return findings
 
 
-def _evaluate(model: Model, rewrites: list[Rewrite], _content: str, path: str, controls: Any) -> Evaluation:
-    """The edit's content is an argument so that it decides whether a saved evaluation can be reused."""
-    return evaluate_edit(model, Edit.load(path), rewrites, controls=controls)
+def _evaluate(model: Model, rewrites: list[Rewrite], *, made: Edit, controls: Facts | None) -> Evaluation:
+    return evaluate_edit(model, made, rewrites, controls=controls)
 
 
 def _usable(model: Model, rewrites: list[Rewrite]) -> tuple[list[Rewrite], list[str]]:
@@ -175,7 +173,7 @@ def _save(made: Edit, run: Run) -> None:
     path = run.folder / EDIT_FILE
     if path.exists():
         with suppress(ValueError):
-            if _content(Edit.load(path)) == _content(made):
+            if Edit.load(path).fingerprint() == made.fingerprint():
                 return
         log.warning("%s held something else, which is kept as %s.", path, ledger.set_aside(run.folder, path))
     made.save(path)
@@ -183,14 +181,14 @@ def _save(made: Edit, run: Run) -> None:
 
 def _export(made: Edit, model: Model, run: Run, folder: Path) -> None:
     """A mark in the run's folder says which edit it has exported there, so that resuming needn't fail."""
-    mark, content = _export_mark(run, folder), _content(made).encode()
+    mark, content = _export_mark(run.folder, folder), made.fingerprint().encode()
     if not (_occupied(folder) and mark.exists() and mark.read_bytes() == content):
         made.export(model, folder)
         store.write(mark, content)
 
 
-def _export_mark(run: Run, folder: Path) -> Path:
-    return run.folder / "chunks" / f"export-{store.checksum(os.fsencode(folder.resolve()))}"
+def _export_mark(out: Path, folder: Path) -> Path:
+    return out / "chunks" / f"export-{store.checksum(os.fsencode(folder.resolve()))}"
 
 
 def _occupied(folder: Path) -> bool:

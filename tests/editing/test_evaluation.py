@@ -82,14 +82,15 @@ def test_the_score_is_the_harmonic_mean_of_means_over_rewrites():
     rows = [("a", "rewrite", 1), ("a", "paraphrase", 1), ("a", "paraphrase", 0), ("a", "neighbor", 1)]
     rows += [("b", "rewrite", 1), ("b", "paraphrase", 1), *[("b", "neighbor", 0)] * 5]
     prompts = pd.DataFrame(rows, columns=["fact", "kind", "success_after"]).assign(
-        edit="one", success_before=False, rank_before=2, rank_after=1, changed=True
+        edit="one", success_before=False, rank_before=2, rank_after=1, changed=True, earlier=False
     )
+    prompts[[f"{name}generated_{when}" for name in ("", "rival_") for when in ("before", "after")]] = False
     loss = pd.DataFrame({"loss_before": [1.0], "loss_after": [1.5]})
     summary = Evaluation(prompts, loss, pd.DataFrame()).summary.set_index("measure")
     assert summary["after"][["efficacy", "paraphrase", "neighborhood", "loss"]].tolist() == [100, 75, 50, 1.5]
     assert summary.loc["score"].tolist() == pytest.approx([0, 3 / (1 / 100 + 1 / 75 + 1 / 50), 0, 75, 2])
     without = Evaluation(prompts[prompts["kind"] != "neighbor"], loss, pd.DataFrame())
-    assert math.isnan(without.summary["after"][0])
+    assert math.isnan(without.summary.set_index("measure")["after"]["score"])
 
 
 def test_trying_edits_equals_making_each_alone_also_in_a_run(tiny, tmp_path):
@@ -123,6 +124,7 @@ def test_figures_show_the_rows(tiny):
 def test_an_insertion_succeeds_only_as_the_top_answer(tiny):
     model, fact = tiny("gpt2"), REWRITES[0].fact
     found = ffnmem.evaluate_edit(model, ffnmem.erase(model, [(0, 0)]), Rewrite(fact, "Paris", insertion=True))
-    assert (found.prompts["rank_after"] > 1).all()
+    own = found.prompts[found.prompts["kind"] != "neighbor"]
+    assert (own["rank_after"] > 1).all()
     assert found.summary.set_index("measure").loc["efficacy", ["before", "after"]].tolist() == [0, 0]
-    assert found.prompts["rival_prob_after"].isna().all()
+    assert own["rival_prob_after"].isna().all()

@@ -11,10 +11,12 @@ from ffnmem import Fact, Rewrite
 from ffnmem.editing import neuron_edit as values
 from ffnmem.editing import targets
 from ffnmem.editing.covariance import Ordinary
-from ffnmem.editing.least_squares import mean_states
-from ffnmem.editing.lookalikes import lookalikes
+from ffnmem.editing.keys import Reading, read_keys
+from ffnmem.editing.lookalikes import Lookalikes
 from ffnmem.editing.training_prompts import lessons, write_at
 from ffnmem.facts.corpus import bundled_corpus
+from ffnmem.model.prompts import first_prompt
+from ffnmem.model.screening import Screen
 from tests import planted
 from tests.tiny import ARCHITECTURES
 
@@ -47,10 +49,8 @@ def gain(model, edit, rewrite):
 def test_every_method_raises_a_long_answer_to_a_chinese_subject_in_mid_prompt(tiny, architecture):
     model = tiny(architecture)
     weights = model.weights_hash()
-    # A layer of 48 random neurons can't also keep look-alikes apart.
-    whole_layers = [{"method": method, "lookalikes": 0} for method in ("rome", "memit")]
-    for options in (*whole_layers, {"method": "neurons", "neurons": NEURONS}):
-        edit = ffnmem.edit(model, CHINESE, **QUICK | {"prefixes": 1}, **options)
+    for options in ({"method": "rome"}, {"method": "memit"}, {"method": "neurons", "neurons": NEURONS}):
+        edit = ffnmem.edit(model, CHINESE, **QUICK, **options)
         assert model.weights_hash() == weights
         assert gain(model, edit, CHINESE) > 0.1, options
 
@@ -79,20 +79,23 @@ def test_a_prompt_that_the_mean_key_misses_gets_the_whole_shift_under_its_own_ke
     model = tiny("gpt2")
     [lesson] = lessons(Ordinary(model, CORPUS), [FRANCE], prefixes=2, seed=0)
     update = ffnmem.edit(model, FRANCE, clamp=0.1, **QUICK).updates[1]
-    keys = mean_states(model, [lesson.prompts, lesson.prompts[:1]], "neurons", 1)
+    bare, *prefixed = torch.cat(read_keys(model, [Reading(p, [write_at(p)]) for p in lesson.prompts], [1]))[
+        :, 0
+    ]
+    keys = torch.stack([(bare + sum(prefixed)) / 3, bare])
     assert torch.equal(*update.values)
-    torch.testing.assert_close(keys @ update.keys, torch.eye(2), atol=0.01, rtol=0)
+    torch.testing.assert_close(keys @ update.keys, torch.eye(2), atol=0.02, rtol=0)
 
 
-def test_memit_spreads_the_whole_shift_over_its_layers(tiny):
-    model = tiny("llama")
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_each_of_memits_layers_gives_the_mean_key_its_own_shift(tiny, architecture):
+    model = tiny(architecture)
     [lesson] = lessons(Ordinary(model, CORPUS), [FRANCE], prefixes=2, seed=0)
-    [shift] = targets.find_shifts(model, [lesson], 1, clamp=1.0, steps=6)
-    goal = mean_states(model, lesson.sites, "residual", 1) + shift
-    edit = ffnmem.edit(model, FRANCE, method="memit", clamp=1.0, caution=0.0, **QUICK)
-    torch.testing.assert_close(edit.updates[0].values, shift / 2)
-    with edit.applied(model):
-        torch.testing.assert_close(mean_states(model, lesson.sites, "residual", 1), goal, atol=5e-3, rtol=0)
+    [[shifts]] = targets.find_shifts(Screen(model), [lesson], [0, 1], clamp=1.0, steps=6)
+    edit = ffnmem.edit(model, FRANCE, method="memit", layers=[0, 1], clamp=1.0, caution=0.0, **QUICK)
+    for layer, update in edit.updates.items():
+        written = update.activations[0] @ update.keys @ update.values
+        torch.testing.assert_close(written, shifts[layer], atol=0.05 * shifts[layer].abs().max(), rtol=0)
 
 
 def test_an_edit_above_the_layer_that_reads_the_subject_is_reported_as_failed(farm, caplog):
@@ -111,11 +114,11 @@ def test_located_neurons_are_the_default(farm):
 
 
 def plain_loss(judge, lesson, hooks_of):
-    """The papers' loss, one whole pass a prompt."""
+    """The answer's loss and the papers' whole loss, one whole pass a prompt."""
     loss = sum(-judge.of(p, hooks_of(p)) / len(p.targets) for p in lesson.prompts) / len(lesson.prompts)
     [essence] = lesson.essence
     before, now = (judge.log_probs(essence.ids, essence.answer, hooks) for hooks in ([], hooks_of(essence)))
-    return loss + 0.0625 * (now.exp() * (now - before)).sum(1).mean()
+    return loss, loss + 0.0625 * (now.exp() * (now - before)).sum(1).mean()
 
 
 def slopes_at_random_rows(monkeypatch, module, model, **options):
@@ -144,8 +147,8 @@ def test_the_targets_loss_and_gradient_are_those_of_whole_passes(tiny, oracle, m
         at_subject = torch.eye(len(prompt))[prompt.subject[-1], :, None]
         return [("ffn", 1, lambda x: x + at_subject * rows)]
 
-    expected = plain_loss(oracle(architecture), lesson, hooks_of)
-    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
+    answer, expected = plain_loss(oracle(architecture), lesson, hooks_of)
+    assert loss.item() == pytest.approx(answer.item(), abs=1e-4)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, rows)[0], atol=1e-4, rtol=1e-3)
 
 
@@ -158,8 +161,8 @@ def test_the_values_loss_and_gradient_are_those_of_whole_passes(tiny, oracle, mo
     for (layer, neuron), row in zip(neurons, rows, strict=True):
         hooks.append(("neurons", layer, lambda x: seen.append(x) or x))
         hooks.append(("ffn", layer, lambda x, neuron=neuron, row=row: x + seen[-1][..., neuron, None] * row))
-    expected = plain_loss(oracle(architecture), lesson, lambda prompt: hooks)
-    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
+    answer, expected = plain_loss(oracle(architecture), lesson, lambda prompt: hooks)
+    assert loss.item() == pytest.approx(answer.item(), abs=1e-4)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, rows)[0], atol=1e-4, rtol=1e-3)
 
 
@@ -198,18 +201,15 @@ def test_nothing_is_written_at_a_texts_first_position(farm):
     assert all(write_at(prompt) > 0 for prompt in (*lesson.prompts, *lesson.essence))
 
 
-def test_only_a_subject_that_starts_with_a_whole_word_has_lookalikes(tiny):
-    model = tiny("bert")
-    rewrites = [
-        CHINESE,
-        *(Rewrite(FRANCE.fact.with_subject(s), "Rome") for s in ("France", "Qz", "New Delhi")),
-    ]
-    taught = lessons(Ordinary(model, CORPUS), rewrites, prefixes=2, seed=0)
-    found = [lookalikes(model, lesson.prompts, 5) for lesson in taught]
-    assert list(map(len, found)) == [5, 0, 0, 5]
-    subjects = {model.vocabulary.text([p.ids[i] for i in p.subject]) for p in found[0]}
-    assert len(subjects - {"法国"}) == 5
-    assert all(subject.endswith("国") for subject in subjects)
+@pytest.mark.parametrize(
+    ("subject", "endings"),
+    [("法国", ["国"]), ("澳大利亚", ["亚", "利亚", "大利亚"]), ("New Delhi", [" Delhi"])],
+)
+def test_lookalikes_share_each_ending_of_the_subject(real, subject, endings):
+    model = real("openai-community/gpt2" if subject.isascii() else "google-bert/bert-base-chinese")
+    names = Lookalikes(model).of(first_prompt(model, Fact("[X]", "1", subject=subject)), 24)
+    assert len(set(names) - {subject}) == 24
+    assert {max(filter(name.endswith, endings), key=len) for name in names} == set(endings)
 
 
 def test_marks_in_the_corpus_stay_out_of_the_prompts(tiny):

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ffnmem.editing.least_squares import solve
+from ffnmem.editing.least_squares import extended, solve
 
 
 def problem(seed, count):
@@ -49,3 +49,15 @@ def test_equal_keys_share_their_targets():
     torch.testing.assert_close(
         keys @ solve(keys.repeat(2, 1), root), torch.full((1, 2), 0.5), atol=1e-3, rtol=0
     )
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 10**6), st.integers(1, 5), st.integers(1, 5))
+def test_solving_in_two_steps_equals_solving_at_once(seed, first, second):
+    keys, _, root = problem(seed, first + second)
+    old, new = keys.split([first, second])
+    targets = torch.eye(len(keys))
+    update = extended(None, old, solve(old, root, caution=0.1), targets[:first])
+    update = extended(update, new, solve(new, root, caution=0.1, earlier=old), targets[first:])
+    torch.testing.assert_close(update.keys @ update.values, solve(keys, root, caution=0.1), atol=2e-3, rtol=0)
+    assert torch.equal(update.activations, keys)

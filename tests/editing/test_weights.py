@@ -146,7 +146,7 @@ def test_a_file_that_is_no_edit_is_named(tiny, tmp_path):
     for name, content in {"empty": b"", "cut": path.read_bytes()[:-9], "text": b"no edit at all"}.items():
         (tmp_path / name).write_bytes(content)
     save_file({"x": torch.ones(1)}, tmp_path / "other")
-    save_file({}, tmp_path / "newer", {"ffnmem_edit": "2"})
+    save_file({}, tmp_path / "newer", {"ffnmem_edit": "3"})
     odd = {"0.neurons": torch.tensor(0), "0.keys": torch.ones(1, 1), "0.values": torch.ones(1)}
     save_file(odd, tmp_path / "odd", {"ffnmem_edit": "1"})
     causes = {"other": "other tensors", "newer": "newer ffnmem", "odd": "don't fit"}

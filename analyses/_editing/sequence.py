@@ -8,6 +8,8 @@ import ffnmem
 from _editing.inputs import MEDIUM, counterfact, wikitext
 from ffnmem import Edit, Evaluation, Rewrite, interval
 
+STACKED = 200
+
 
 def evaluated(model: ffnmem.Model, made: list[Edit], rewrites: list[Rewrite], text: list[str]) -> Evaluation:
     return ffnmem.evaluate_edit(model, made[0], rewrites, corpus=text, generate=0)
@@ -34,3 +36,43 @@ def five_hundred(study: Study) -> dict[str, Any]:
         "layers": made.layers,
         "batch_size": size,
     }
+
+
+def on_top(model: ffnmem.Model, made: Edit, rewrites: list[Rewrite]) -> dict[str, float]:
+    with made.applied(model):
+        correct = ffnmem.score(model, [one_wording(rewrite.new_fact) for rewrite in rewrites])["correct"]
+    mean, low, high = interval(100 * correct)
+    return {"edits": len(rewrites), "mean": mean, "low": low, "high": high}
+
+
+def stack(model: ffnmem.Model, batches: list[list[Rewrite]], **options: Any) -> pd.DataFrame:
+    """Plain stacking: each batch makes up for what reaches its keys, but knows nothing of the earlier keys."""
+    made, rows = None, []
+    for count, batch in enumerate(batches, 1):
+        new, updates = ffnmem.edit(model, batch, method="memit", **options), {}
+        for layer, own in new.updates.items() if made else ():
+            old = made.updates[layer]
+            values = own.values - own.activations @ old.keys @ old.values
+            keys = torch.cat([old.keys, own.keys], dim=1)
+            updates[layer] = replace(own, keys=keys, values=torch.cat([old.values, values]), activations=None)
+        made = replace(new, updates=updates or new.updates)
+        if count == 1 or count % 4 == 0 or count == len(batches):
+            rows.append(on_top(model, made, [rewrite for own in batches[:count] for rewrite in own]))
+    return pd.DataFrame(rows)
+
+
+def plain_stacking(study: Study) -> dict[str, Any]:
+    rewrites, size = counterfact(study)[:STACKED], study.pick(25, quick=2)
+    batches = [rewrites[start : start + size] for start in range(0, len(rewrites), size)]
+    return {
+        "stacking": study.run.table("stacking", stack, study.model(MEDIUM), batches, **wikitext(study)[0])
+    }
+
+
+def one_at_a_time(study: Study) -> dict[str, Any]:
+    """`edit(..., after=)` with nothing but its defaults, so with ROME and text that the model samples."""
+    model, rewrites = study.model(GPT2), counterfact(study)[: study.pick(50, quick=2)]
+    made, _ = ffnmem.edit_in_batches(
+        model, rewrites, study.run, batch_size=1, method="rome", **settings(study)
+    )
+    return {"fifty": study.run.table("fifty", evaluated, model, [made], rewrites, wikitext(study)[1]).summary}

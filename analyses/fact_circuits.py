@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 import ffnmem
 from ffnmem import Fact, Model, Patch, Section
 
-FACTS = {"bert-base-chinese": 40, "gpt2-medium": 24, "SmolLM2-360M": 8}
+FACTS = {"bert-base-chinese": 40, "gpt2-medium": 40, "SmolLM2-360M": 40}
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 BILINGUAL_FACTS, PEERS = 8, 3
 

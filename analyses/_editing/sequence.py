@@ -1,11 +1,14 @@
 """Many edits, one batch after another."""
 
+from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+import torch
 from _common import Study
 
 import ffnmem
-from _editing.inputs import MEDIUM, counterfact, wikitext
+from _editing.inputs import GPT2, MEDIUM, counterfact, one_wording, settings, wikitext
 from ffnmem import Edit, Evaluation, Rewrite, interval
 
 STACKED = 200
@@ -46,7 +49,7 @@ def on_top(model: ffnmem.Model, made: Edit, rewrites: list[Rewrite]) -> dict[str
 
 
 def stack(model: ffnmem.Model, batches: list[list[Rewrite]], **options: Any) -> pd.DataFrame:
-    """Plain stacking: each batch makes up for what reaches its keys, but knows nothing of the earlier keys."""
+    """Plain stacking: each batch makes up for what reaches its keys, but ignores the earlier keys."""
     made, rows = None, []
     for count, batch in enumerate(batches, 1):
         new, updates = ffnmem.edit(model, batch, method="memit", **options), {}

@@ -71,19 +71,20 @@ def opening(run: ffnmem.Run, found: Found) -> tuple[list[str], Section]:
     end = stacking.iloc[-1]
     same = curve.iloc[(curve["edits"] - end["edits"]).abs().argmin()]
     findings = [
-        "Can many facts be written into the FFN weights, one batch after another, so that the model says them "
-        "and keeps its other answers?",
-        f"{'Yes, at some cost to other facts' if lasting else 'No'}. After {value(many, 'efficacy', 'n')} CounterFact "
-        f"rewrites, gpt2-medium generates the new answer for {after(many, 'efficacy_generated')} percent of the edited "
-        f"prompts and {after(many, 'paraphrase_generated')} percent of unseen paraphrases. Prompts about other "
-        f"subjects get their own answer {after(many, 'neighborhood_generated')} percent of the time, against "
-        f"{value(many, 'neighborhood_generated', 'before'):.1f} before, and their teacher-forced score changes by "
-        f"{span(*change)} points. Brackets hold 95% intervals.",
+        "Can many facts be written into the FFN weights, one batch after another, so that the model says "
+        "them and keeps its other answers?",
+        f"{'Yes, at some cost to other facts' if lasting else 'No'}. After {value(many, 'efficacy', 'n')} "
+        "CounterFact rewrites, gpt2-medium generates the new answer for "
+        f"{after(many, 'efficacy_generated')} percent of the edited prompts and "
+        f"{after(many, 'paraphrase_generated')} percent of unseen paraphrases. Prompts about other subjects "
+        f"get their own answer {after(many, 'neighborhood_generated')} percent of the time, against "
+        f"{value(many, 'neighborhood_generated', 'before'):.1f} before, and their teacher-forced score "
+        f"changes by {span(*change)} points. Brackets hold 95% intervals.",
     ]
     text = (
-        f"After {end['edits']:.0f} edits, {span(*same[['mean', 'low', 'high']])} percent hold when each batch preserves the "
-        f"earlier keys, and {span(*end[['mean', 'low', 'high']])} percent under plain stacking, which stops there. "
-        "An edit holds if its new answer is the top one on its own prompt."
+        f"After {end['edits']:.0f} edits, {span(*same[['mean', 'low', 'high']])} percent hold when each "
+        f"batch preserves the earlier keys, and {span(*end[['mean', 'low', 'high']])} percent under plain "
+        "stacking, which stops there. An edit holds if its new answer is the top one on its own prompt."
     )
     return findings, Section("Edits in sequence", text, "retention")
 
@@ -94,9 +95,10 @@ def many_edits(run: ffnmem.Run, found: Found) -> Section:
     text = (
         f"MEMIT writes to layers {layers[0]} to {layers[-1]}, in batches of {found['batch_size']}. Efficacy "
         f"{meets(value(many, 'efficacy') >= LEAST_EFFICACY)} our target of {LEAST_EFFICACY}, paraphrase "
-        f"{meets(value(many, 'paraphrase') >= LEAST_PARAPHRASE)} that of {LEAST_PARAPHRASE}, and the neighbourhood "
-        f"{meets(change >= -MOST_NEIGHBORHOOD_LOSS)} that of losing at most {MOST_NEIGHBORHOOD_LOSS} points. These three "
-        "only ask that the wanted answer beats its rival, so they read higher than what the model says."
+        f"{meets(value(many, 'paraphrase') >= LEAST_PARAPHRASE)} that of {LEAST_PARAPHRASE}, and the "
+        f"neighbourhood {meets(change >= -MOST_NEIGHBORHOOD_LOSS)} that of losing at most "
+        f"{MOST_NEIGHBORHOOD_LOSS} points. These three only ask that the wanted answer beats its rival, so "
+        "they read higher than what the model says."
     )
     return Section("What the model says after the last batch", text, "after_all_batches")
 
@@ -108,10 +110,12 @@ def few_edits(run: ffnmem.Run, found: Found) -> Section:
     cells = {name: (t["before"] + " → " + t["after"]).set_axis(t["measure"]) for name, t in tables.items()}
     run.save("one_at_a_time", pd.DataFrame(cells).reset_index(), summary=True)
     text = [
-        f"With ROME and every default, {count} edits of gpt2 made one after another leave {share * count / 100:.0f} as "
-        f"the generated answer, which {meets(share >= LEAST_KEPT - 1e-9)} our target of {LEAST_KEPT}%.",
-        f"Made each on its own in gpt2-medium, the first {value(rome, 'efficacy', 'n')} rewrites score {after(rome, 'score')}, which "
-        f"{meets(value(rome, 'score') >= LEAST_SCORE)} our target of {LEAST_SCORE}. ROME's paper has 87.4. Cells show before → after.",
+        f"With ROME and every default, {count} edits of gpt2 made one after another leave "
+        f"{share * count / 100:.0f} as the generated answer, which {meets(share >= LEAST_KEPT - 1e-9)} our "
+        f"target of {LEAST_KEPT}%.",
+        f"Made each on its own in gpt2-medium, the first {value(rome, 'efficacy', 'n')} rewrites score "
+        f"{after(rome, 'score')}, which {meets(value(rome, 'score') >= LEAST_SCORE)} our target of "
+        f"{LEAST_SCORE}. ROME's paper has 87.4. Cells show before → after.",
     ]
     return Section("One edit at a time", text, "one_at_a_time")
 
@@ -120,8 +124,9 @@ def spillover(run: ffnmem.Run, found: Found) -> Section:
     def counts(table: pd.DataFrame) -> str:
         total = table.sum(numeric_only=True)
         return (
-            f"{total['took']} of {len(table)} edits take. {total['moved to the new answer']} of {total['neighbours']} "
-            f"neighbours move to the new answer, and {total['still right']} of the {total['right before']} that were right still are."
+            f"{total['took']} of {len(table)} edits take. {total['moved to the new answer']} of "
+            f"{total['neighbours']} neighbours move to the new answer, and {total['still right']} of the "
+            f"{total['right before']} that were right still are."
         )
 
     both = pd.concat([found["chinese"], found["chat"]], ignore_index=True)
@@ -137,10 +142,12 @@ def spillover(run: ffnmem.Run, found: Found) -> Section:
     )
     run.save("spillover", table, summary=True)
     text = [
-        "Each edit gives a country a new capital, with ROME's defaults. On bert-base-chinese the neighbours share an "
-        f"ending with the country, and the corpus is the package's few pages. {counts(found['chinese'])}",
+        "Each edit gives a country a new capital, with ROME's defaults. On bert-base-chinese the "
+        "neighbours share an ending with the country, and the corpus is the package's few pages. "
+        f"{counts(found['chinese'])}",
         f"SmolLM2-135M-Instruct is asked in chat, about countries nearby. {counts(found['chat'])}",
-        "The edit is not told these neighbours, but some of them are among the controls or look-alikes that it spares.",
+        "The edit is not told these neighbours, but some of them are among the controls or look-alikes "
+        "that it spares.",
     ]
     return Section("Does an edit spill over to similar subjects?", text, "spillover")
 
@@ -154,9 +161,10 @@ def consequences(run: ffnmem.Run, found: Found) -> Section:
         summary=True,
     )
     text = (
-        "MEMIT edits gpt2 for each rewrite in a sample of KnowEdit's zsRE part, and for each case of four rewrites in a sample "
-        "of MQuAKE-hard. Questions are put as “Q: … A:”. gpt2 is poor at answering questions, so a low figure here says as much "
-        "about the model as about the edit. n counts rewrites, and for multi-hop questions cases."
+        "MEMIT edits gpt2 for each rewrite in a sample of KnowEdit's zsRE part, and for each case of four "
+        "rewrites in a sample of MQuAKE-hard. Questions are put as “Q: … A:”. gpt2 is poor at answering "
+        "questions, so a low figure here says as much about the model as about the edit. n counts "
+        "rewrites, and for multi-hop questions cases."
     )
     return Section("Does the model draw the consequences?", text, "consequences")
 
@@ -173,29 +181,35 @@ def circuit_layers(run: ffnmem.Run, found: Found) -> Section:
     gain = choices.set_index(["kind", "edited in"]).loc["paraphrase", "difference"]
     answer = "Yes" if gain["low"] > 0 else "No, it works less well" if gain["high"] < 0 else "Not measurably"
     text = (
-        f"{answer}, judging by paraphrases. We took {len(layers)} bundled facts that gpt2 knows. A fact's circuit layer is the median "
-        f"layer of the 20 subject neurons that carry it into other subjects' prompts, and runs from {layers[0]} to {layers[-1]}. "
-        f"ROME, with five prefixes, edits each fact there and in the default layer, {found['default']}."
+        f"{answer}, judging by paraphrases. We took {len(layers)} bundled facts that gpt2 knows. A fact's "
+        "circuit layer is the median layer of the 20 subject neurons that carry it into other subjects' "
+        f"prompts, and runs from {layers[0]} to {layers[-1]}. ROME, with five prefixes, edits each fact "
+        f"there and in the default layer, {found['default']}."
     )
     return Section("Does an edit work better where the fact's circuit lies?", text, "circuit_layers")
 
 
 METHOD = [
-    "The rewrites are a sample of 500 from CounterFact, in the file's order, whether or not the model knows the old answer. For "
-    f"gpt2-medium the second moment comes from {CORPUS_TOKENS:,} tokens of WikiText-2, and gpt2 samples its own text. The loss is "
-    "measured on other paragraphs of WikiText-2. Generation is greedy, and a statement must go on with the answer at once. Intervals "
-    "are bootstrapped over rewrites. Plain stacking has the same targets, and each of its batches makes up for what the earlier "
-    "updates do to its own keys, but it ignores the earlier keys. docs/editing.md defines the methods and measures.",
-    "MEMIT's layers and regularisation were chosen on gpt2-medium with rewrites that we made from ParaRel, without CounterFact's "
-    "subjects. The look-alikes were chosen on such rewrites and on the capitals of 哥伦比亚, 巴基斯坦, 爱尔兰, 英国 and 罗马尼亚, with "
-    "some of the same neighbours as here. The rules for chat were tried on Sweden and Japan. The second try for a fact that doesn't "
-    "take was added after we saw such failures among the first 150 of these CounterFact rewrites. Its one setting was not tuned.",
-    "CounterFact is by Meng et al. (2022), KnowEdit by Zhang et al. (2024), MQuAKE by Zhong et al. (2023), ParaRel by Elazar et al. "
-    "(2021) and WikiText-2 by Merity et al. (2016). The capitals are model-written.",
+    "The rewrites are a sample of 500 from CounterFact, in the file's order, whether or not the model "
+    f"knows the old answer. For gpt2-medium the second moment comes from {CORPUS_TOKENS:,} tokens of "
+    "WikiText-2, and gpt2 samples its own text. The loss is measured on other paragraphs of WikiText-2. "
+    "Generation is greedy, and a statement must go on with the answer at once. Intervals are bootstrapped "
+    "over rewrites. Plain stacking has the same targets, and each of its batches makes up for what the "
+    "earlier updates do to its own keys, but it ignores the earlier keys. docs/editing.md defines the "
+    "methods and measures.",
+    "MEMIT's layers and regularisation were chosen on gpt2-medium with rewrites that we made from ParaRel, "
+    "without CounterFact's subjects. The look-alikes were chosen on such rewrites and on the capitals of "
+    "哥伦比亚, 巴基斯坦, 爱尔兰, 英国 and 罗马尼亚, with some of the same neighbours as here. The rules for chat were tried "
+    "on Sweden and Japan. The second try for a fact that doesn't take was added after we saw such failures "
+    "among the first 150 of these CounterFact rewrites. Its one setting was not tuned.",
+    "CounterFact is by Meng et al. (2022), KnowEdit by Zhang et al. (2024), MQuAKE by Zhong et al. (2023), "
+    "ParaRel by Elazar et al. (2021) and WikiText-2 by Merity et al. (2016). The capitals are "
+    "model-written.",
 ]
 LIMITS = (
-    "The models are small, and each result is from one seed and one order of the rewrites. The samples of KnowEdit, MQuAKE, "
-    "capitals and circuits are small. An edit also changes its subject's other facts, which is not measured here."
+    "The models are small, and each result is from one seed and one order of the rewrites. The samples of "
+    "KnowEdit, MQuAKE, capitals and circuits are small. An edit also changes its subject's other facts, "
+    "which is not measured here."
 )
 
 

@@ -93,7 +93,8 @@ def _cards_part(cards: Cards, carrying: bool, *, printed: bool) -> Part:
     text = (
         "A label says what a neuron fires for in a bank of facts. It is shown only if it also holds on "
         "subjects or wordings that were not used to choose it. A subject is tied to the answers of its "
-        "facts, as Lyon is to France. A neuron that is off for this subject helps by being silenced in others."
+        "facts, as Lyon is to France. A neuron that is off for this subject helps by being silenced in "
+        "others."
     )
     by_label: dict[str, list[str]] = {}
     for card in sorted(cards.cards(), key=lambda card: not card["follows"]):

@@ -199,7 +199,8 @@ METHOD = [
     "methods and measures.",
     "MEMIT's layers and regularisation were chosen on gpt2-medium with rewrites that we made from ParaRel, "
     "without CounterFact's subjects. The look-alikes were chosen on such rewrites and on the capitals of "
-    "哥伦比亚, 巴基斯坦, 爱尔兰, 英国 and 罗马尼亚, with some of the same neighbours as here. The rules for chat were tried "
+    "哥伦比亚, 巴基斯坦, 爱尔兰, 英国 and 罗马尼亚, "
+    "with some of the same neighbours as here. The rules for chat were tried "
     "on Sweden and Japan. The second try for a fact that doesn't take was added after we saw such failures "
     "among the first 150 of these CounterFact rewrites. Its one setting was not tuned.",
     "CounterFact is by Meng et al. (2022), KnowEdit by Zhang et al. (2024), MQuAKE by Zhong et al. (2023), "

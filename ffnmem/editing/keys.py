@@ -1,6 +1,6 @@
 """Keys: the neurons' activations where an edit writes, and where it must not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, zip_longest
@@ -12,8 +12,8 @@ from torch import Tensor
 from ffnmem.editing.neighbors import Neighbors
 from ffnmem.editing.training_prompts import Lesson, write_positions
 from ffnmem.engine.batches import scan
-from ffnmem.engine.variants import Change, Steps
-from ffnmem.interventions.base import Intervention, applied
+from ffnmem.engine.variants import Change
+from ffnmem.interventions.base import Fixed, applied
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage, Prompt, encode_fact
 
@@ -25,14 +25,6 @@ class Reading:
     prompt: Prompt
     positions: Sequence[int]
     shifts: Float[Tensor, "layer model"] | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class _Changing(Intervention):
-    changes: Mapping[Passage, Sequence[Change]]
-
-    def steps(self, model: Model) -> Steps:
-        return lambda passage: self.changes[passage]
 
 
 def shifting(
@@ -58,7 +50,7 @@ def read_keys(
         for number, row in zip(map(numbers.__getitem__, prompts), activations, strict=True):
             found[number][layers.index(layer)] = row[list(readings[number].positions)]
 
-    with applied(model, _Changing(changes)):
+    with applied(model, Fixed(changes)):
         scan(model, sorted(numbers, key=len), keep, layers=layers)
     return found
 

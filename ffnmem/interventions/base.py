@@ -1,10 +1,11 @@
 """What all interventions have in common, and putting them in force."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from ffnmem.engine.variants import Steps
+from ffnmem.engine.variants import Change, Steps
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import Passage
 from ffnmem.model.scope import current, isolated, scoped
@@ -34,6 +35,16 @@ class Intervention:
     def prepare(self, model: Model, passage: P) -> P:
         """The input on which the intervention is measured, both before and after."""
         return passage
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed(Intervention):
+    """Changes that were worked out for particular prompts."""
+
+    changes: Mapping[Passage, Sequence[Change]]
+
+    def steps(self, model: Model) -> Steps:
+        return lambda passage: self.changes.get(passage, ())
 
 
 Changes = Intervention | Iterable[Intervention]

@@ -11,6 +11,7 @@ from ffnmem.engine.batches import run
 from ffnmem.engine.decoding import continuations
 from ffnmem.engine.variants import Variant
 from ffnmem.facts.fact import Fact
+from ffnmem.facts.phrases import changes_script
 from ffnmem.facts.wording import is_chinese
 from ffnmem.localise.controls import Controls, Pool, script_of
 from ffnmem.model.language_model import Model
@@ -109,6 +110,8 @@ def _answered(pool: Pool, wording: Prompt, subjects: Sequence[str]) -> dict[Peer
     candidates = []
     for peer, ids in zip(asked, written, strict=True):
         said = _name(model.vocabulary.text(ids), like=answer, whole=model.masked)
+        if said and changes_script(said, like=answer):  # It may be the subject again, in other characters.
+            continue
         if said and said not in peer.subject and said not in answer and answer not in said:
             candidates.append(replace(peer, answer=said))
     found = _encoded(model, wording, candidates)
@@ -136,7 +139,11 @@ def _proposed(pool: Pool, wording: Prompt) -> list[str]:
         openings = [whole_text(model, line.replace("[X]", subject)) for line in lines]
         written = continuations(model, openings * _PROPOSALS, _NAME_TOKENS, seed=seed_for(pool.seed, subject))
     names = (_name(model.vocabulary.text(ids), like=subject, whole=model.masked) for ids in written)
-    return [name for name, _ in Counter(names).most_common() if name and name not in subject]
+    return [
+        name
+        for name, _ in Counter(names).most_common()
+        if name and name not in subject and not changes_script(name, like=subject)
+    ]
 
 
 def _likely_fills(model: Model, prompts: list[Prompt]) -> list[list[int]]:

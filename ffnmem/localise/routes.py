@@ -1,6 +1,6 @@
 """Where a transplanted fact goes: the heads and neurons that change at the answer, and holding them back."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,29 +10,18 @@ from torch import Tensor
 
 from ffnmem.engine.batches import Batch
 from ffnmem.engine.reading import States, by_site, every_layer
-from ffnmem.engine.variants import SITES, Change, Outcome, Steps, Variant, change_units, entries
-from ffnmem.interventions.base import Intervention, applied
+from ffnmem.engine.variants import SITES, Outcome, Variant, change_units, entries
+from ffnmem.interventions.base import Fixed, applied
 from ffnmem.localise.chance import matched_random
 from ffnmem.localise.erasure import Choice
 from ffnmem.localise.swaps import Bench, Swap
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import Passage
 from ffnmem.units import Kind, Pairs, count, existing
 
 
 def few_heads(model: Model) -> int:
     """What counts as few heads: twelve, or in a small model an eighth of them."""
     return max(1, min(12, model.n_layers * model.n_heads // 8))
-
-
-@dataclass(frozen=True, eq=False)
-class _Fixed(Intervention):
-    """Changes that were worked out for particular prompts."""
-
-    changes: Mapping[Passage, Sequence[Change]]
-
-    def steps(self, model: Model) -> Steps:
-        return lambda passage: self.changes.get(passage, ())
 
 
 @dataclass(frozen=True)
@@ -55,7 +44,7 @@ class Route:
         self, bench: Bench, swaps: Sequence[Swap], neurons: Pairs, *, gradient: bool = False
     ) -> None:
         self.model, self.bench, self.swaps, self.neurons = bench.model, bench, swaps, neurons
-        self.transplant = _Fixed({swap.base: bench.transplant(swap, neurons) for swap in swaps})
+        self.transplant = Fixed({swap.base: bench.transplant(swap, neurons) for swap in swaps})
         self._batch, sites = Batch(self.model, [swap.base for swap in swaps]), list(SITES.values())
         variants = [Variant(s.base, reads=every_layer(self.model, s.base.answer, *sites)) for s in swaps]
 

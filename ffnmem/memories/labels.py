@@ -88,8 +88,8 @@ def labels(
     """For each neuron: its `label`, the `role` at which it holds, what it `follows`, and its held-out `auc`.
 
     `roles` gives the place at which each neuron is read: "subject", "answer", or anything else for both.
-    With `about`, a label must also say what the neuron does on that prompt's fact. `fires_most` names the subjects
-    or facts on which the neuron is highest, or lowest if its label says that it is negative.
+    With `about`, a label must also say what the neuron does on that prompt's fact. `fires_most` names the
+    subjects or facts on which the neuron is highest, or lowest if its label says that it is negative.
     """
     prompts = _prompts(model, bank)
     if not prompts:

@@ -21,6 +21,7 @@ from ffnmem.facts.wording import is_chinese
 from ffnmem.interventions.generation import Refusal, says
 from ffnmem.interventions.measuring import score
 from ffnmem.localise.circuits import Circuit, circuit
+from ffnmem.localise.controls import sharing_controls
 from ffnmem.localise.sentences import about_peers
 from ffnmem.localise.verdict import Verdict
 from ffnmem.localise.verifying import verify
@@ -120,7 +121,7 @@ def probe(
     """
     if not isinstance(fact, Fact):
         raise ValueError(f"probe takes one Fact, not a {type(fact).__name__}. For many facts, use study.")
-    with _each_warning_once(), progress("Probing", None):
+    with _each_warning_once(), progress("Probing", None), sharing_controls():
         prompt = _checked_prompt(model, fact)
         alone = replace(prompt.alone, against=None)
         controls = None if controls is None else as_facts(controls)

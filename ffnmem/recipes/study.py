@@ -6,7 +6,7 @@ import numpy as np
 
 from ffnmem import plot
 from ffnmem.facts.fact import Fact, Facts, as_facts
-from ffnmem.localise.controls import control_facts
+from ffnmem.localise.controls import control_facts, sharing_controls
 from ffnmem.localise.knowing import knows
 from ffnmem.localise.swaps import led_in
 from ffnmem.localise.verifying import verify
@@ -47,16 +47,11 @@ def study(
     findings = knowledge
     run.forget("verdict", "trace", "trace_by_role")  # An earlier study may have saved these.
     if known:
-        verdict = run.table(
-            "verdict",
-            verify,
-            model,
-            known,
-            k=k,
-            controls=control_facts(facts, None),
-            seed=seed,
-            baselines=False,
-        )
+        with sharing_controls():
+            controls = control_facts(facts, None)
+            verdict = run.table(
+                "verdict", verify, model, known, k=k, controls=controls, seed=seed, baselines=False
+            )
         if verdict.shares["share"].notna().any():
             run.figure("verdict", plot.storage, "verdict.shares", verdict.curves)
         else:

@@ -13,6 +13,7 @@ from ffnmem.editing import targets
 from ffnmem.editing.covariance import Ordinary
 from ffnmem.editing.keys import Reading, read_keys
 from ffnmem.editing.lookalikes import Lookalikes
+from ffnmem.editing.rome_memit import RETRY
 from ffnmem.editing.training_prompts import lessons, write_at
 from ffnmem.facts.corpus import bundled_corpus
 from ffnmem.model.prompts import first_prompt
@@ -50,7 +51,7 @@ def test_every_method_raises_a_long_answer_to_a_chinese_subject_in_mid_prompt(ti
     model = tiny(architecture)
     weights = model.weights_hash()
     for options in ({"method": "rome"}, {"method": "memit"}, {"method": "neurons", "neurons": NEURONS}):
-        edit = ffnmem.edit(model, CHINESE, **QUICK, **options)
+        edit = ffnmem.edit(model, CHINESE, **QUICK | {"steps": 12}, **options)
         assert model.weights_hash() == weights
         assert gain(model, edit, CHINESE) > 0.1, options
 
@@ -91,7 +92,8 @@ def test_a_prompt_that_the_mean_key_misses_gets_the_whole_shift_under_its_own_ke
 def test_each_of_memits_layers_gives_the_mean_key_its_own_shift(tiny, architecture):
     model = tiny(architecture)
     [lesson] = lessons(Ordinary(model, CORPUS), [FRANCE], prefixes=2, seed=0)
-    [[shifts]] = targets.find_shifts(Screen(model), [lesson], [0, 1], clamp=1.0, steps=6)
+    # A random model never takes the edit, so the shifts are those of the second try.
+    [[shifts]] = targets.find_shifts(Screen(model), [lesson], [0, 1], clamp=RETRY, steps=6)
     edit = ffnmem.edit(model, FRANCE, method="memit", layers=[0, 1], clamp=1.0, caution=0.0, **QUICK)
     for layer, update in edit.updates.items():
         written = update.activations[0] @ update.keys @ update.values
@@ -134,7 +136,7 @@ def slopes_at_random_rows(monkeypatch, module, model, **options):
     ffnmem.edit(model, FRANCE, **QUICK, **options)
     return (
         seen[0].requires_grad_(),
-        *seen[1:],
+        *seen[1:3],
         lessons(Ordinary(model, CORPUS), [FRANCE], prefixes=2, seed=0)[0],
     )
 

@@ -7,7 +7,7 @@ import pytest
 
 import ffnmem
 from ffnmem import Fact
-from ffnmem.localise.controls import Pool, control_facts
+from ffnmem.localise.controls import Pool, control_facts, pool_of, sharing_controls
 from ffnmem.localise.folds import gather
 from ffnmem.localise.peers import peers
 from ffnmem.localise.rules import Estimate
@@ -309,3 +309,24 @@ def test_chunks_change_nothing(made, tmp_path, monkeypatch):
 def test_bad_options(tiny, options, cause):
     with pytest.raises(ValueError, match=cause):
         ffnmem.locate(tiny("gpt2"), LONE, **options)
+
+
+def test_calls_that_share_their_controls_measure_them_once_and_give_the_same(made):
+    model, options = made("planted"), {"controls": planted.FACTS, "samples": 19, "baselines": False}
+    alone = ffnmem.verify(model, FACTS[1], **options)
+    with sharing_controls():
+        ffnmem.verify(model, FACTS[0], **options)
+        pool = pool_of(model, [], planted.FACTS, 0)
+        assert pool._outcomes
+        shared = ffnmem.verify(model, FACTS[1], **options)
+    assert not pool_of(model, [], planted.FACTS, 0)._outcomes
+    pd.testing.assert_frame_equal(shared.answers, alone.answers, atol=1e-3)
+
+
+def test_random_sets_stop_once_the_answer_is_clear(made):
+    def drawn(fact):
+        found = ffnmem.verify(made("planted"), fact, controls=planted.FACTS, k=4, baselines=False)
+        return found.effects.query("choice == 'random'")["sample"].nunique()
+
+    assert drawn(FACTS[0]) == 19
+    assert drawn(FACTS[0].with_answer(FACTS[1].answer)) == 39

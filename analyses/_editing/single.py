@@ -84,7 +84,7 @@ def consequences(study: Study) -> dict[str, Any]:
             Fact("Oslo is the capital of", "France", relation=name)
             for name in ("multi_hop", "reversed", None)
         ]
-        sets = {"KnowEdit": [Rewrite(fact, "Oslo", portability=following)]}
+        sets = {"KnowEdit": [Rewrite(fact, "Rome", portability=following)]}
     else:
         cases: dict[str | None, list[Rewrite]] = {}
         for rewrite in ffnmem.load_rewrites(study.data("mquake/MQuAKE-hard.json"), limit=5):

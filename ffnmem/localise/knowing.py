@@ -44,7 +44,8 @@ def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.Da
 
     A fact is `known` when two things hold. First, its answer is `likely`: far above a blind guess, and
     either `correct` or ahead of its rivals. The rivals are the relation's other answers of the same length,
-    or without those, all tokens that could be an answer. `beaten_by` names a rival that is ahead. Second,
+    or without those, all tokens that could be an answer. `beaten_by` names a rival that is ahead, and
+    `may_be_right` says that it is of the second kind, so that no control shows it to be wrong. Second,
     the subject causes that: `gain` is the rise of the log-probability over eight other subjects, and its
     95% interval starts above log 2. Where there are no other subjects to try, the answer must be correct.
 
@@ -83,8 +84,8 @@ def knowledge(pool: Pool, prompts: Sequence[Prompt], subjects: Sequence[Sequence
         likely = not (contest.lost or beaten_by)
         gain = interval([outcome.logprob - logprob[prompt] for prompt in asked])
         caused = gain[1] > LIMITS.gain if len(asked) > 1 else outcome.rank == 1
-        rows.append((outcome.rank == 1, likely and caused, likely, beaten_by, *gain))
-    columns = ["correct", "known", "likely", "beaten_by", "gain", "gain_low", "gain_high"]
+        rows.append((outcome.rank == 1, likely and caused, likely, beaten_by, contest.may_be_right, *gain))
+    columns = ["correct", "known", "likely", "beaten_by", "may_be_right", "gain", "gain_low", "gain_high"]
     judged = pd.DataFrame(rows, columns=columns)
     judged.insert(2, "copyable", list(map(copyable, prompts)))
     answers = [prompt.fact.answer for prompt in prompts]
@@ -112,6 +113,7 @@ class _Contest(NamedTuple):
     lost: bool = False
     beaten_by: str = ""
     to_score: Sequence[Prompt] = ()
+    may_be_right: bool = False
 
 
 def _contest(pool: Pool, prompt: Prompt, outcome: Outcome) -> _Contest:
@@ -127,7 +129,7 @@ def _contest(pool: Pool, prompt: Prompt, outcome: Outcome) -> _Contest:
     if not (answers := sorted({tokens for tokens in spelt if len(tokens) == count})):
         joint = model.masked and count > 1  # Masks' top tokens may spell what the model would never write.
         preferred = prediction(model, outcome) if joint else _preferred(model, prompt, log_probs)
-        return _Contest(bool(preferred), preferred)
+        return _Contest(bool(preferred), preferred, may_be_right=bool(preferred))
     # A causal model's later tokens depend on the rival's own first, which here gives only an upper bound.
     by_token = log_probs[np.arange(count), answers]
     exact = model.masked or count == 1

@@ -85,6 +85,7 @@ class Findings:
         gain = Estimate(row["gain"], row["gain_low"], row["gain_high"])
         known = "no" if not row["likely"] else "yes" if row["known"] else gain.versus(LIMITS.gain)
         known = "unclear" if (row["copyable"] or self.faint) and known != "no" else known
+        known = "unclear" if row.get("may_be_right") else known
         in_ffn = ffn.versus(LIMITS.in_ffn)
         moved, kept = self.moved.low, self.name_kept.low
         # Neurons that held only the name would move as much of the answer as they take from the name.

@@ -118,7 +118,7 @@ def _headline(own: Findings, label: str) -> str:
         return (
             f"Yes. {carry}. Transplanting {own.sparing('answer')['k'].iloc[0]:,} of their neurons moves "
             f"{_share(own.moved.value)} of that answer to other subjects without moving the name, so the "
-            f"FFN weights store the fact.{whose}"
+            f"FFN weights store this answer.{whose}"
         )
     reason = (
         "the test that tells the two apart could not be run"
@@ -136,6 +136,8 @@ def _known(own: Findings) -> str:
     given = f"{row['answer']} has probability {row['prob']:.2g} and rank {row['rank']:,}"
     if not row["likely"]:
         rival = row.get("beaten_by")
+        if row.get("may_be_right"):
+            return f"{given}, and the model prefers “{rival}”, which may or may not contradict it"
         return f"{given}, and the model prefers “{rival}”" if rival else f"{given}, which is too unlikely"
     if own.faint and known != "no":
         return f"{given}, which is too faint to test"

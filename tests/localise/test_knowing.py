@@ -72,3 +72,4 @@ def test_without_related_facts_an_answer_must_beat_the_models_other_answers(real
     table = ffnmem.knows(real("distilbert/distilgpt2"), facts, controls=Fact("Water is", "wet"))
     assert table["prediction"].tolist() == ["the", "the"]
     assert table[["likely", "beaten_by"]].to_numpy().tolist() == [[True, ""], [False, "Japan"]]
+    assert table["may_be_right"].tolist() == [False, True]

@@ -330,3 +330,13 @@ def test_random_sets_stop_once_the_answer_is_clear(made):
 
     assert drawn(FACTS[0]) == 19
     assert drawn(FACTS[0].with_answer(FACTS[1].answer)) == 39
+
+
+def test_an_answer_that_loses_only_to_one_that_may_be_right_too_is_unclear_and_not_unknown(verdict):
+    found = verdict("planted")
+
+    def known(may_be_right):
+        beaten = found.known.assign(likely=False, known=False, beaten_by="Japan", may_be_right=may_be_right)
+        return set(replace(found, known=beaten).answers.query("question == 'known'")["answer"])
+
+    assert (known(True), known(False)) == ({"unclear"}, {"no"})

@@ -151,23 +151,32 @@ def main(study: Study) -> None:
 
     same, other = (shares.loc[f"the {which} language"] for which in ("same", "other"))
     leading = common.groupby("model").first()
+    holds, total = overview["holds_for"].sum(), overview["facts"].sum()
     findings = [
-        "Do neurons at the subject hold a fact, and a few heads take it to the answer? For "
-        f"{overview['holds_for'].sum()} of {overview['facts'].sum()} known facts, the neurons carry "
-        "over half of the answer to other subjects, and holding the first heads removes over half of "
-        "that.",
-        *(
-            f"On {row.Index}, the median fact's {row.subject_neurons:,.0f} neurons carry "
-            f"{row.carried:.0%}, and its heads stop {row.stopped:.0%} of that. Head "
-            f"{leading.loc[row.Index, 'layer']}.{leading.loc[row.Index, 'head']} is in "
-            f"{leading.loc[row.Index, 'share_of_facts']:.0%} of its {row.facts} circuits."
-            for row in overview.itertuples()
-        ),
-        f"On multilingual BERT, over {both['fact'].nunique()} facts in English and Chinese, heads found "
-        f"in the other language stop a median of {other['heads_stop']:.0%} of a transplant, against "
-        f"{same['heads_stop']:.0%} for the language's own. Neurons found in the other language carry "
-        f"{other['neurons_carry']:.0%}, against {same['neurons_carry']:.0%}.",
+        "When a model recalls a fact, do FFN neurons at the subject hold it, and a few attention heads "
+        "take it to the answer? We copied the activations of a fact's neurons into prompts about other "
+        "subjects, which is called a transplant. We then froze some heads, to see whether the answer still "
+        "arrived.",
+        f"{'Yes, for most facts' if 2 * holds > total else 'Not for most facts'}. For {holds} of {total} "
+        f"facts that {len(FACTS)} models know, the neurons carry over half of the answer, and freezing at "
+        "most 12 heads stops over half of that.",
     ]
+    sizes = [
+        f"On {row.Index}, the account holds for {row.holds_for} of {row.facts} facts. The median fact has "
+        f"{row.subject_neurons:,.0f} neurons. They carry {row.carried:.0%} of the answer, and its heads "
+        f"stop {row.stopped:.0%} of that."
+        for row in overview.itertuples()
+    ]
+    recurs = [
+        f"On {row.Index}, head {row.layer}.{row.head} is in {row.share_of_facts:.0%} of the circuits."
+        for row in leading.itertuples()
+    ]
+    languages = (
+        f"We took {both['fact'].nunique()} facts that multilingual BERT knows in English and in Chinese. "
+        f"Heads found in the other language stop a median of {other['heads_stop']:.0%} of a transplant, "
+        f"against {same['heads_stop']:.0%} for those found in the same one. Neurons found in the other "
+        f"language carry {other['neurons_carry']:.0%}, against {same['neurons_carry']:.0%}."
+    )
     method = (
         "The circuit function ran with its defaults on bundled facts, which are model-written, that "
         "each model knows "
@@ -179,15 +188,20 @@ def main(study: Study) -> None:
     )
     limits = (
         "A circuit shows one route that suffices under a transplant, and the model may have others. The "
-        "samples are small, above all the bilingual one. There, each language is tested in its first "
+        "bilingual sample is small. There, each language is tested in its first "
         "wording with three other subjects, which may have helped to choose its own units, so the "
         "comparison favours the same language."
     )
     sections = [
-        Section("How small are the circuits?", (), ["holding_heads", "overview", "tests"]),
-        Section("Which heads recur?", (), ["recurring_heads"]),
-        Section("Does the route carry over between languages?", (), ["languages"]),
-        Section("Method and limits", [method, limits]),
+        Section("How many heads does it take?", (), "holding_heads"),
+        Section("How small are the circuits?", sizes, "overview"),
+        Section(
+            "Which heads recur?", " ".join(["Head 9.1 is head 1 of layer 9.", *recurs]), "recurring_heads"
+        ),
+        Section("Does the route carry over between languages?", languages),
+        Section("Method", method),
+        Section("Limits", limits),
+        Section("Every test", "These are medians over facts.", ["tests", "languages"]),
     ]
     run.report("Do FFNs hold a fact, and a few heads route it?", findings, sections)
 
@@ -201,7 +215,7 @@ def curves(table: pd.DataFrame) -> Figure:
         ax.plot(random["k"], random["value"], "x", color=f"C{number}")
     ax.plot([], [], "x", color="0.4", label="Matched random heads")
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.set(xlabel="Heads held at the answer", ylabel="Share of the transplanted answer that is lost")
+    ax.set(xlabel="Heads frozen at the answer", ylabel="Share of the transplanted answer that is lost")
     ax.legend()
     return figure
 

@@ -41,6 +41,8 @@ RELATIONS = {
 }
 TAUGHT_WORDINGS = 3
 BATCH, RATE = 20, 3e-4
+# GPT-2's name for each sub-layer.
+MODULES = {"ffn": "mlp", "attention": "attn"}
 
 
 def invent(people: int, seed: int) -> list[Fact]:
@@ -57,29 +59,28 @@ def invent(people: int, seed: int) -> list[Fact]:
 
 
 def teach(
-    model: Model, facts: Sequence[Fact], store: Path, *, epochs: int, seed: int, only: str = ""
+    model: Model, facts: Sequence[Fact], store: Path, *, epochs: int, seed: int, parts: Sequence[str]
 ) -> Model:
-    """A copy that has learnt the facts' first wordings. Only weights with `only` in their name are free.
+    """A copy that has learnt the facts' first wordings. Only `parts`, "ffn" or "attention", are trained.
 
     The checkpoint is kept under `store`, and reused while the model, the facts and this code stay the same.
     """
-    key = digest(model.fingerprint(), list(facts), epochs, seed, only, Path(__file__).read_bytes())
+    key = digest(model.fingerprint(), list(facts), epochs, seed, parts, Path(__file__).read_bytes())
     folder = store / f"taught-{key}"
     if not (folder / "done").exists():
         model.export(folder)
         plain = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
-        _train(plain.to(model.device), ffnmem.tokenize(model, facts), epochs, seed, only)
+        _train(plain.to(model.device), ffnmem.tokenize(model, facts), epochs, seed, parts)
         plain.save_pretrained(folder)
         (folder / "done").touch()
     return ffnmem.load_model(folder)
 
 
-def _train(plain: torch.nn.Module, prompts: list, epochs: int, seed: int, only: str) -> None:
+def _train(plain: torch.nn.Module, prompts: list, epochs: int, seed: int, parts: Sequence[str]) -> None:
     """Adam on the answers' tokens, with no dropout. An epoch shows each fact in one wording."""
     plain.eval().requires_grad_(False)
-    free = [
-        weight.requires_grad_() for name, weight in plain.transformer.h.named_parameters() if only in name
-    ]
+    modules = [getattr(block, MODULES[part]) for block in plain.transformer.h for part in parts]
+    free = [weight.requires_grad_() for module in modules for weight in module.parameters()]
     rng = random.Random(seed)
     by_fact: dict[str, list] = {}
     for prompt in prompts:

@@ -1,37 +1,53 @@
-"""Are facts stored in the FFN, with attention only routing to them? A test by grafting."""
+"""When a model is taught new facts, do they go into its FFNs or its attention? A test by grafting."""
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 from _common import Study, launch
 from _teaching import RATE, TAUGHT_WORDINGS, invent, teach
 from _wording import spread
 from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+from scipy import stats
 
 import ffnmem
-from ffnmem import Fact, Model, Section, summarise
-from ffnmem.plot import axes, themed
+from ffnmem import Fact, Model, Section
+from ffnmem.plot import BLUE, GREEN, GREY, PALETTE, axes, themed
 
-SEEDS, PEOPLE, EPOCHS = 2, 25, 40
-PARTS = ("ffn", "attention", "keys", "values")
+RUNS, CONTROL_RUNS, PEOPLE, EPOCHS = 4, 2, 25, 40
 MEASURES = ["correct", "new wording", "margin"]
+ORIGINAL, TAUGHT = "Original model", "Taught model"
+# The parts that are copied from the taught model into the original, and the name of the result.
+GRAFTS = {
+    ("ffn",): "FFN copied",
+    ("attention",): "Attention copied",
+    ("keys",): "FFN keys copied",
+    ("values",): "FFN values copied",
+    ("keys", "attention"): "All but the values copied",
+    ("values", "attention"): "All but the keys copied",
+}
+FFN, ATTENTION, KEYS, VALUES, NO_VALUES, NO_KEYS = GRAFTS.values()
+CONTROLS = {"ffn": "Only the FFN trained", "attention": "Only attention trained"}
+
 METHOD = (
-    f"distilgpt2 is taught {4 * PEOPLE} invented facts, half in English and half in Chinese: the "
-    f"birthplaces and jobs of made-up people, each one of ten answers. It sees {TAUGHT_WORDINGS} wordings "
-    f"of each for {EPOCHS} epochs (Adam, peak rate {RATE}, loss on the answer), with all block weights free "
-    f"and the embeddings frozen. This is done {SEEDS} times with other facts, and the 95% intervals are "
-    "over all the facts.",
-    "In the table, original + ffn is the original with the taught model's FFN weights, and taught − ffn is "
-    "the taught model with the original's. The keys (the FFN's first matrix), the values (its second) and "
-    "attention are of equal size. A new wording is a fourth one, which was never taught.",
-    "An answer is right if each of its tokens is the top prediction, and guessing among the ten would get "
-    "a tenth. The margin is the answer's log-probability for its own subject less that for a subject with "
+    f"The {4 * PEOPLE} facts are the birthplaces and jobs of made-up people, half in English and half in "
+    f"Chinese. Each has one of ten answers. distilgpt2 sees {TAUGHT_WORDINGS} wordings of each fact over "
+    f"{EPOCHS} epochs (Adam, peak learning rate {RATE}, loss on the answer alone). Only the FFNs and "
+    "attention are trained. So copying the FFN into the original is the same as reverting attention in the "
+    "taught model.",
+    "The FFN's keys are its first matrix, and its values the second. The keys, the values and attention have "
+    "about the same number of parameters. An answer is correct if each of its tokens is the top prediction, "
+    "and guessing among the ten would get 10%. The new wording is a fourth one, which was never taught.",
+    "The margin is the answer's log-probability after its own subject, minus that after a subject with "
     "another answer, in nats. It is zero for weights that have learnt only what the answers look like.",
+    f"The whole experiment is run {RUNS} times, each with other facts and another order of training. "
+    "Brackets hold 95% t intervals over those runs, cut off at 0% and 100%.",
 )
 LIMITS = (
-    "These facts were fine-tuned into one small model. Pretraining may store facts elsewhere, and another "
-    "optimiser may share the change out differently: Adam moves every weight about equally. The parts were "
-    "trained together, so a part that fails alone may hold knowledge that only the other parts can read."
+    "These facts were fine-tuned into one small model, and pretraining may store facts elsewhere. Another "
+    "optimiser may share the change out differently, since Adam moves every weight about equally. The parts "
+    "were trained together, so a part that fails alone may hold knowledge that only the other parts can read."
 )
 
 
@@ -57,131 +73,143 @@ def strangers_for(facts: list[Fact]) -> dict[str, str]:
     return found
 
 
-def graft_all(study: Study, original: Model, seed: int) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, int]]:
-    """Recall under each condition, the grafts of single layers, and each part's number of parameters."""
+def one_run(study: Study, original: Model, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Teach one set of facts. Gives their recall in each condition, and the grafts of single layers."""
     run, facts = study.run, invent(study.pick(PEOPLE, quick=2), seed)
     lessons = {"store": run.folder / "chunks", "epochs": study.pick(EPOCHS, quick=2), "seed": seed}
-    taught, tables = teach(original, facts, **lessons), []
+    taught, tables = teach(original, facts, parts=list(CONTROLS), **lessons), []
 
-    def note(condition: str, model: Model) -> None:
-        name = f"seed{seed}-" + condition.replace(" + ", "-with-").replace(" − ", "-without-").replace(
-            " ", "-"
-        )
-        tables.append(run.table(name, recall, model, facts, strangers_for(facts)).assign(condition=condition))
+    def test(condition: str, model: Model) -> None:
+        table = run.table(f"run {seed} {condition}", recall, model, facts, strangers_for(facts))
+        tables.append(table.assign(condition=condition, run=seed))
 
-    note("original", original)
-    note("taught", taught)
-    for label, model, donor in (("original +", original, taught), ("taught −", taught, original)):
-        for part in PARTS:
-            with ffnmem.grafted(model, donor, part):
-                note(f"{label} {part}", model)
-    if seed == 0:
-        note("only attention trained", teach(original, facts, only="attn", **lessons))
+    test(ORIGINAL, original)
+    test(TAUGHT, taught)
+    for parts, condition in GRAFTS.items():
+        with ffnmem.grafted(original, taught, parts):
+            test(condition, original)
+    for part, condition in CONTROLS.items() if seed < CONTROL_RUNS else ():
+        test(condition, teach(original, facts, parts=[part], **lessons))
     first = [replace(fact, paraphrases=()) for fact in facts]
     layers = [
         run.table(
-            f"seed{seed}-{part}-by-layer", ffnmem.graft, original, first, taught, parts=part, by_layer=True
+            f"run {seed} {part} by layer", ffnmem.graft, original, first, taught, parts=part, by_layer=True
         )
-        for part in PARTS[:2]
+        for part in CONTROLS
     ]
-    sizes = {part: ffnmem.graft(original, first[0], taught, parts=part)["parameters"][0] for part in PARTS}
-    return pd.concat(tables), pd.concat(layers), sizes
+    return pd.concat(tables), pd.concat(layers)
+
+
+def over_runs(values: pd.Series, limits: tuple[float, float] = (-np.inf, np.inf)) -> pd.Series:
+    """The mean and its 95% t interval. A run's facts share their training, so the runs are the sample."""
+    half = stats.t.ppf(0.975, values.count() - 1) * values.sem()
+    return (values.mean() + pd.Series({"mean": 0, "low": -half, "high": half})).clip(*limits)
+
+
+def percent(values: pd.Series) -> str:
+    return spread(over_runs(values, (0, 1)), ".0%")
+
+
+def number(values: pd.Series, form: str = ".1f") -> str:
+    return spread(over_runs(values), form)
 
 
 @themed
-def draw_recall(rows: pd.DataFrame) -> Axes:
-    ax = axes(None, size=(6.4, 4.2))
-    summary = summarise(rows, "correct", ["language", "condition"])
-    for shift, (code, name) in zip((-0.19, 0.19), {"en": "English", "zh": "Chinese"}.items(), strict=True):
-        own = summary[summary["language"] == code].reset_index()
-        error = (own["mean"] - own["low"], own["high"] - own["mean"])
-        ax.barh(own.index + shift, own["mean"], 0.38, xerr=error, label=name, error_kw={"linewidth": 0.8})
-    ax.set_yticks(own.index, own["condition"])
+def draw_recall(correct: pd.DataFrame) -> Axes:
+    """`correct` has a row for each run and a column for each condition."""
+    ax, means = axes(None, size=(5.6, 3.6)), correct.apply(over_runs, limits=(0, 1)).T
+    y = np.arange(len(means))
+    ax.barh(y, means["mean"], color=[GREY] * 2 + [BLUE] * 2 + [PALETTE[5]] * 4 + [GREEN] * 2)
+    ax.hlines(y, means["low"], means["high"], color="black", linewidth=1)
+    ax.set_yticks(y, means.index)
     ax.invert_yaxis()
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.set(
-        xlabel="Share of the facts answered rightly (95% interval)",
-        title="Which weights carry the taught facts",
+        xlabel="Facts answered correctly (95% interval over runs)",
+        title="Which weights carry the taught facts?",
     )
-    ax.figure.legend(loc="outside lower center", ncols=2)
     return ax
 
 
-def compared(rows: pd.DataFrame, measure: str, first: str, second: str, form: str) -> str:
-    """Which of two conditions is ahead, by the interval of their paired difference."""
-    wide = rows.pivot(index="fact", columns="condition", values=measure).astype(float)
-    gap = summarise((wide[first] - wide[second]).rename("gap").reset_index(), "gap", []).iloc[0]
-    verdict = "ahead of" if gap["low"] > 0 else "behind" if gap["high"] < 0 else "level with"
-    return f"{verdict} attention, {spread(gap, form)}"
-
-
-def findings(rows: pd.DataFrame, summary: pd.DataFrame, sizes: dict[str, int]) -> list[str]:
-    cells = summary.set_index(["condition", "measure"]).T
-
-    def right(condition: str) -> str:
-        return spread(cells[condition, "correct"], ".0%")
-
-    def margin(condition: str) -> float:
-        return cells[condition, "margin"]["mean"]
-
-    by_language = rows.groupby(["condition", "language"])["correct"].mean()
-    languages = "; ".join(
-        f"{name}: {by_language['original + ffn', code]:.0%} against "
-        f"{by_language['original + attention', code]:.0%}"
-        for code, name in (("en", "English"), ("zh", "Chinese"))
+def answer(correct: pd.DataFrame) -> list[str]:
+    lead = over_runs(correct[FFN] - correct[ATTENTION])
+    ahead = (
+        "More in the FFN" if lead["low"] > 0 else "More in attention" if lead["high"] < 0 else "Neither leads"
     )
-    rate = {part: 1e6 * margin(f"original + {part}") / sizes[part] for part in PARTS}
-    ahead = {
-        part: compared(rows, "margin", f"original + {part}", "original + attention", "+.1f") for part in PARTS
-    }
-    holds_some = cells["original + attention", "margin"]["low"] > cells["original", "margin"]["high"]
-    accuracy = {
-        part: compared(rows, "correct", f"original + {part}", "original + attention", "+.0%")
-        for part in PARTS
-    }
-    needs_help = cells["original + ffn", "correct"]["high"] < cells["taught", "correct"]["low"]
-    can_learn = cells["only attention trained", "correct"]["low"] > 0.5
-    leads = ahead["ffn"].startswith("ahead")
+    both = min(over_runs(correct[part] - correct[ORIGINAL])["low"] for part in (FFN, ATTENTION)) > 0
     return [
-        f"The grafts {'support' if leads else 'do not support'} the claim that the FFN carries more of a "
-        f"new fact than attention in all ({rate['ffn'] / rate['attention']:.2f} times as much per "
-        f"parameter), and they {'contradict' if holds_some else 'leave open'} the claim that it alone "
-        "stores facts.",
-        f"The taught model answers {right('taught')} of the invented facts, and the original "
-        f"{right('original')}. Grafted into the original, the FFN weights alone give "
-        f"{right('original + ffn')} and the attention weights alone {right('original + attention')} "
-        f"({languages}). In reverse, the taught model keeps {right('taught − ffn')} with the original's FFN "
-        f"and {right('taught − attention')} with its attention.",
-        f"In all, by margin in nats, the FFN is {ahead['ffn']}. It has "
-        f"{sizes['ffn'] / sizes['attention']:.1f} times the parameters, and gives {rate['ffn']:.2f} nats "
-        f"per million against {rate['attention']:.2f}. At equal size and by margin, its keys are "
-        f"{ahead['keys']}, and its values {ahead['values']}. By right answers, its keys are "
-        f"{accuracy['keys']}, and its values {accuracy['values']}.",
-        f"Attention's graft {'holds' if holds_some else 'shows no'} knowledge of its own, with "
-        f"{margin('original + attention') / margin('taught'):.0%} of the taught margin. The FFN's graft "
-        f"{'falls short of' if needs_help else 'matches'} the taught model's accuracy, with "
-        f"{margin('original + ffn') / margin('taught'):.0%} of its margin. With every FFN frozen, attention "
-        f"{'can' if can_learn else 'does not'} learn the facts: {right('only attention trained')} are right.",
+        "When a model learns new facts, do they end up in its FFN weights or in its attention weights? We "
+        f"fine-tuned distilgpt2 on {4 * PEOPLE} invented facts, then copied parts of it back into the "
+        "original model.",
+        f"{ahead}{', but both hold some' if both else ''}. The FFN weights alone recover "
+        f"{percent(correct[FFN])} of the facts, and the attention weights alone "
+        f"{percent(correct[ATTENTION])}. The taught model answers {percent(correct[TAUGHT])}, and the "
+        f"original {percent(correct[ORIGINAL])}.",
+    ]
+
+
+def evidence(correct: pd.DataFrame, margin: pd.DataFrame, size_ratio: float) -> list[Section]:
+    total = margin[TAUGHT] - margin[ORIGINAL]
+    ffn, attention = (margin[part] - margin[ORIGINAL] for part in (FFN, ATTENTION))
+    alone, last = ffn / attention / size_ratio, (total - attention) / (total - ffn) / size_ratio
+    learning = (
+        f"In {CONTROL_RUNS} of the runs, we trained two more copies with one part frozen. With only the FFN "
+        f"trained, the model answers {percent(correct[CONTROLS['ffn']])} of the facts. With only attention "
+        f"trained, it answers {percent(correct[CONTROLS['attention']])}."
+    )
+    per_parameter = (
+        "The margin measures how strongly the answer depends on its subject. Teaching raises it by "
+        f"{number(total)} nats. The FFN alone gives {number(ffn)} and attention alone {number(attention)}. "
+        f"The remaining {number(total - ffn - attention)} appear only when both are copied. So the effects "
+        "don't add up, and a part's share depends on whether the other is there.",
+        f"The FFN has {size_ratio:.1f} times as many parameters as attention. If each part is copied alone, "
+        f"an FFN parameter adds {number(alone, '.2f')} times as much margin as an attention parameter. If "
+        f"each is copied after the other, the ratio is {number(last, '.2f')}. Only a ratio above 1 would "
+        "mean that the FFN holds more than its size explains.",
+    )
+    values = (
+        "If facts were written into the FFN's values, as the key-value account suggests, the taught model "
+        "should lose them with its values. With all its values reverted it answers "
+        f"{percent(correct[NO_VALUES])}, and its margin goes from {number(margin[TAUGHT])} to "
+        f"{number(margin[NO_VALUES])} nats. With its keys reverted it answers {percent(correct[NO_KEYS])}. "
+        f"Copied alone, the values recover {percent(correct[VALUES])} and the keys {percent(correct[KEYS])}."
+    )
+    if over_runs(correct[NO_VALUES])["low"] > 0.9:
+        values += (
+            " So recalling these facts needs no new values. That doesn't show that the values are idle: new "
+            "keys may fire old values that already promote the answers."
+        )
+    return [
+        Section("Can each part learn the facts alone?", learning),
+        Section("Is the FFN ahead only because it is larger?", per_parameter),
+        Section("Are the facts in the FFN's values?", values),
     ]
 
 
 def main(study: Study) -> None:
     run, original = study.run, study.model("distilbert/distilgpt2")
-    recalls, layers, sizes = zip(
-        *(graft_all(study, original, s) for s in range(study.pick(SEEDS, quick=1))), strict=True
+    results = [one_run(study, original, seed) for seed in range(study.pick(RUNS, quick=2))]
+    rows, layers = (pd.concat(tables, ignore_index=True) for tables in zip(*results, strict=True))
+    correct, reworded, margin = (rows.pivot_table(name, "run", "condition", sort=False) for name in MEASURES)
+    columns = {"correct": correct.apply(percent), "correct in a new wording": reworded.apply(percent)}
+    run.save(
+        "conditions", pd.DataFrame(columns | {"margin": margin.apply(number)}).reset_index(), summary=True
     )
-    rows = pd.concat(recalls, ignore_index=True)
-    long = rows.melt(["condition", "fact"], MEASURES, "measure").astype({"value": float})
-    summary = summarise(long, "value", ["condition", "measure"])
-    run.save("grafts", summary, summary=True)
-    run.figure("recall", draw_recall(rows))
-    run.figure("layers", ffnmem.plot.graft_curve, pd.concat(layers, ignore_index=True))
-    layer_text = "Unlike the margin, this gain includes learning what the answers look like."
+    run.figure("recall", draw_recall(correct))
+    run.figure("layers", ffnmem.plot.graft_curve, layers)
+    sizes = layers.groupby("parts")["parameters"].sum()
+    by_layer = (
+        "Each point copies one layer's FFN or attention. Unlike the margin, this gain includes learning what "
+        "the answers look like. The intervals here are over the facts of all runs."
+    )
     sections = [
-        Section("Grafting taught facts", METHOD, ["recall", "grafts"]),
-        Section("One layer at a time", layer_text, ["layers"]),
+        Section("What each set of weights recovers", (), "recall"),
+        *evidence(correct, margin, sizes["ffn"] / sizes["attention"]),
+        Section("Which layers?", by_layer, "layers"),
+        Section("Method", METHOD, "conditions"),
         Section("Limits", LIMITS),
     ]
-    run.report("FFN or attention?", findings(rows, summary, sizes[0]), sections)
+    run.report("Do new facts go into the FFN or into attention?", answer(correct), sections)
 
 
 if __name__ == "__main__":

@@ -35,12 +35,12 @@ def seconds(source: Path, *arguments: object) -> float:
 
 
 def write_known(name: str, path: Path) -> int:
-    """Twelve facts that the model answers correctly, so that both commits test all of them."""
-    asked = ffnmem.sample(ffnmem.load_facts("bundled", language="en"), 80, seed=0)
+    """Eight facts that the model answers correctly, so that both commits test all of them."""
+    asked = ffnmem.sample(ffnmem.load_facts("bundled", language="en"), 60, seed=0)
     ids = set(
         ffnmem.knows(ffnmem.load_model(name), asked).query("known and correct and not copyable")["fact"]
     )
-    facts = [fact for fact in asked if fact.id in ids][:12]
+    facts = [fact for fact in asked if fact.id in ids][:8]
     shared = ("id", "answer", "subject", "relation")
     rows = [
         {"prompt": text, **{key: getattr(f, key) for key in shared}}

@@ -110,9 +110,9 @@ def ours_timed(
 ) -> tuple[pd.DataFrame, float]:
     """Time the work, and say what it multiplies and how much of its speed is the oneDNN kernel's."""
     profile = profiled(work)
-    table, seconds = timed(work, repeats)
+    (table, seconds), onednn = timed(work, repeats), kernels._ONEDNN
     with mock.patch.object(kernels, "_ONEDNN", False):
-        slower = timed(work)[1]
+        slower = timed(work)[1] if onednn else seconds
     rate = profile.flops / seconds
     print(
         f"\n{label}: {seconds:.3g} s, or {slower:.3g} s on torch's default kernel\n"

@@ -141,6 +141,15 @@ def test_an_edit_of_the_first_format_still_opens():
     assert (update.keys @ update.values).tolist() == [[3, 4, 5], [6, 8, 10]]
 
 
+def test_an_edit_of_the_second_format_opens_with_its_facts_and_keys():
+    edit = Edit.load(Path(__file__).with_name("format_2.safetensors"))
+    (rewrite,), update = edit.rewrites, edit.updates[1]
+    assert (rewrite.fact.prompts[0], rewrite.new_answer) == ("法国的首都是", "伦敦")
+    assert [neighbor.answer for neighbor in rewrite.neighbors] == ["柏林"]
+    assert edit.failed == edit.lost == edit.subjects == ("法国",)
+    assert (update.activations @ update.keys @ update.values).tolist() == [[3, 4, 5]]
+
+
 def test_a_file_that_is_no_edit_is_named(tiny, tmp_path):
     path = random_edit(tiny("gpt2")).save(tmp_path / "edit")
     for name, content in {"empty": b"", "cut": path.read_bytes()[:-9], "text": b"no edit at all"}.items():

@@ -107,7 +107,9 @@ def circuit_layers(study: Study) -> dict[str, Any]:
     facts = study.facts(language="en", relations=["capital", "language", "landmark_city"])
     known = run.table("known", ffnmem.score, model, list(map(one_wording, facts)))["correct"]
     facts = ffnmem.sample(
-        [f for f, right in zip(facts, known, strict=True) if right or study.quick], study.pick(10, quick=2)
+        [f for f, right in zip(facts, known, strict=True) if right or study.quick],
+        study.pick(10, quick=2),
+        seed=0,
     )
     neurons = run.table("subject_neurons", ffnmem.locate, model, facts, method="transplant", k=20)
     layers, default = (

@@ -162,9 +162,10 @@ def consequences(run: ffnmem.Run, found: Found) -> Section:
     )
     text = (
         "MEMIT edits gpt2 for each rewrite in a sample of KnowEdit's zsRE part, and for each case of four "
-        "rewrites in a sample of MQuAKE-hard. Questions are put as “Q: … A:”. gpt2 is poor at answering "
-        "questions, so a low figure here says as much about the model as about the edit. n counts "
-        "rewrites, and for multi-hop questions cases."
+        "rewrites in a sample of MQuAKE-hard. KnowEdit's prompts are questions, which are put as “Q: … "
+        "A:”. gpt2 is poor at answering those, and an edit takes less often on them than on statements. A "
+        "consequence can follow only from an edit that took. n counts rewrites, and for multi-hop "
+        "questions cases."
     )
     return Section("Does the model draw the consequences?", text, "consequences")
 

@@ -51,7 +51,9 @@ def test_every_method_raises_a_long_answer_to_a_chinese_subject_in_mid_prompt(ti
     model = tiny(architecture)
     weights = model.weights_hash()
     for options in ({"method": "rome"}, {"method": "memit"}, {"method": "neurons", "neurons": NEURONS}):
-        edit = ffnmem.edit(model, CHINESE, **QUICK | {"steps": 12}, **options)
+        # Adam's step grows with the clamp, and a long one overshoots in a random model.
+        clamp = {} if "neurons" in options else {"clamp": 1.0}
+        edit = ffnmem.edit(model, CHINESE, **QUICK, **options, **clamp)
         assert model.weights_hash() == weights
         assert gain(model, edit, CHINESE) > 0.1, options
 

@@ -324,12 +324,14 @@ def test_calls_that_share_their_controls_measure_them_once_and_give_the_same(mad
 
 
 def test_random_sets_stop_once_the_answer_is_clear(made):
-    def drawn(fact):
-        found = ffnmem.verify(made("planted"), fact, controls=planted.FACTS, k=4, baselines=False)
+    def drawn(method):
+        found = ffnmem.verify(
+            made("planted"), FACTS[0], method=method, controls=planted.FACTS, k=4, baselines=False
+        )
         return found.effects.query("choice == 'random'")["sample"].nunique()
 
-    assert drawn(FACTS[0]) == 19
-    assert drawn(FACTS[0].with_answer(FACTS[1].answer)) == 39
+    assert drawn("specific") == 19
+    assert drawn("random") == 39
 
 
 def test_an_answer_that_loses_only_to_one_that_may_be_right_too_is_unclear_and_not_unknown(verdict):

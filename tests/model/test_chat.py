@@ -7,6 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ffnmem
 from ffnmem import Fact, Rewrite, Scale
+from ffnmem.editing.targets import _with_frame
+from ffnmem.engine.batches import run
+from ffnmem.engine.variants import Variant
 from ffnmem.interventions.generation import Refusal, says
 from ffnmem.model import chat
 from ffnmem.model.alignment import matching
@@ -174,8 +177,11 @@ def test_every_verb_takes_a_question(scripted):
     assert tables[-2].after[0].startswith("The capital of France is")
     rewrite = Rewrite(FRANCE, "Rome")
     made = ffnmem.edit(scripted, rewrite, corpus=list(ffnmem.read_corpus(None))[:6], prefixes=2, steps=8)
-    row = ffnmem.measure(scripted, rewrite.new_fact, made).iloc[0]
-    assert row.logprob_after > row.logprob_before
+    # An edit teaches the reply's words with its answer, and this random model knows none of them.
+    whole = [Variant(_with_frame(scripted, first_prompt(scripted, rewrite.new_fact)))]
+    with made.applied(scripted):
+        (after,) = run(scripted, whole)
+    assert after.logprob > run(scripted, whole)[0].logprob + 1
     assert sum("capital of France" in scripted.vocabulary.text(ids) for ids in scripted.asked) == 1
 
 

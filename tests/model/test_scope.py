@@ -157,7 +157,7 @@ def test_every_verb_is_isolated():
     }
     open_ = {name for name, verb in verbs.items() if verb.__code__.co_name != "alone"}
     # Three contexts, a caller of verbs, and a function that doesn't run the model.
-    assert open_ == {"applied", "grafted", "linearized", "study", "default_layers"}
+    assert open_ == {"applied", "grafted", "linearized", "study", "edit_in_batches", "default_layers"}
 
 
 def test_a_run_never_mixes_up_a_changed_model_with_the_plain_one(tiny, tmp_path):

@@ -12,7 +12,7 @@ from _timing import timed
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from ffnmem import Model
-from ffnmem.engine import answers, forward
+from ffnmem.engine import answers, batches, forward
 from ffnmem.engine import schedule as engine
 from ffnmem.engine.variants import Variant
 from ffnmem.model.scope import current
@@ -54,7 +54,11 @@ def needs(model: Model, work: Callable[[], Any]) -> list[Need]:
             need.head = True
         return answers.read_answers(model, branches, *more, **options)
 
-    with patch.object(engine, "Pass", Counting), patch.object(engine, "read_answers", reading):
+    with (
+        patch.object(batches, "Pass", Counting),
+        patch.object(engine, "Pass", Counting),
+        patch.object(engine, "read_answers", reading),
+    ):
         work()
     return list(found.values())
 

@@ -96,9 +96,7 @@ def _train(plain: torch.nn.Module, prompts: list, epochs: int, seed: int, parts:
         optimiser, RATE, total_steps=len(batches), pct_start=0.15, cycle_momentum=False
     )
     for batch in batches:
-        with torch.autocast(plain.device.type, dtype=torch.bfloat16):
-            loss = _loss(plain, batch)
-        loss.backward()
+        _loss(plain, batch).backward()
         torch.nn.utils.clip_grad_norm_(free, 1.0)
         optimiser.step()
         optimiser.zero_grad()
@@ -120,4 +118,4 @@ def _loss(plain: torch.nn.Module, batch: list) -> torch.Tensor:
         ids[None], position_ids=positions[None], attention_mask=visible, use_cache=False
     )
     logits = plain.lm_head(hidden.last_hidden_state[0, answers])
-    return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum") / len(batch)
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / len(batch)

@@ -57,9 +57,9 @@ def main() -> None:
         cells = []
         for facts in ([short], [long], posed(distinct_facts(verb.many))):
             work = partial(verb.call, facts)
-            runs, beside = needs(model, work), beside_passes(name, model, loop.plain, facts)
-            ours = timed(work)[1]
-            ours = ours if ours > 0.5 else timed(work, repeats=3)[1]
+            runs, ours = timed(partial(needs, model, work))
+            ours = ours if ours > 0.5 else timed(work, repeats=3)[1]  # Counting hardly slows a long call.
+            beside = beside_passes(name, model, loop.plain, facts)
             cells.append(f"{ours:.2f} s ({(loop.seconds(runs, batched=False) + beside) / ours:.1f}×)")
         batched = (loop.seconds(runs, batched=True) + beside) / ours
         print(f"| `{name}` | {' | '.join(cells)} | {verb.many} | {batched:.1f}× |", flush=True)

@@ -24,6 +24,9 @@ _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY": "192"}
 # Compiling costs as much as a small product, so those are padded to a multiple of 8 rows, and shapes recur.
 _PADDED_ROWS, _ROW_STEP = range(9, 256), 8
+# On AMD processors MKL shares a product of few rows out badly. One block of outputs a thread is up to
+# twice as fast.
+_SPLIT_ROWS, _SPLIT_WEIGHTS = 400 * torch.backends.mkl.is_available(), 2**18
 # Half-precision weights are widened this many at a time. On a CPU they then stay in its cache.
 _WIDENED_ON_CPU, _WIDENED_ON_GPU = 2**20, 2**26
 
@@ -68,7 +71,21 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         product = _multiply_widened(x, weight)
         return product if bias is None else product.add_(bias)
     fits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and _dense(weight)
-    return _onednn(x, weight, bias) if _ONEDNN and fits and _onednn_works() else F.linear(x, weight, bias)
+    if fits and _ONEDNN and _onednn_works():
+        return _onednn(x, weight, bias)
+    few_rows = fits and x.numel() <= _SPLIT_ROWS * x.shape[-1] and weight.numel() >= _SPLIT_WEIGHTS
+    return (_by_thread if few_rows and torch.get_num_threads() > 1 else F.linear)(x, weight, bias)
+
+
+def _by_thread(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    threads, rows = min(torch.get_num_threads(), len(weight)), x.reshape(-1, x.shape[-1])
+    even, product = len(weight) - len(weight) % threads, x.new_empty(*x.shape[:-1], len(weight))
+    blocks = torch.bmm(rows.expand(threads, -1, -1), weight[:even].unflatten(0, (threads, -1)).mT)
+    flat = product.view(len(rows), -1)
+    flat[:, :even].unflatten(1, (threads, -1)).copy_(blocks.transpose(0, 1))
+    if even < len(weight):
+        flat[:, even:] = F.linear(rows, weight[even:])
+    return product if bias is None else product.add_(bias)
 
 
 def _multiply_widened(x: Tensor, weight: Tensor) -> Tensor:

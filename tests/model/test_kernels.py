@@ -31,6 +31,16 @@ def test_products_and_gradients_equal_torchs(onednn, transposed, batch, monkeypa
     torch.testing.assert_close(*(torch.autograd.grad(y, x, upstream) for y in (found, expected)))
 
 
+@pytest.mark.parametrize("threads", [2, 3, 7, 64])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_product_is_the_same_however_its_outputs_are_shared_out(threads, transposed, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    seeded = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(shape, generator=seeded) for shape in [(3, 5, 24), (40, 24), (40,)])
+    weight = weight.T.contiguous().T if transposed else weight
+    torch.testing.assert_close(kernels._by_thread(x, weight, bias), F.linear(x, weight, bias))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_half_precision_weights_give_what_their_fp32_copy_does(dtype, transposed, monkeypatch):

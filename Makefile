@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/ffnmem probe 法国的首都是 --out out/demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 examples: .venv/installed
 	$(BIN)/python -m tests.examples

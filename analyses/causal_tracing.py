@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 from _common import Study, launch
-from _wording import spread
+from _wording import listed, spread
+from matplotlib.axes import Axes
 
 import ffnmem
 from ffnmem import Fact, Model, Section, summarise
+from ffnmem.plot import GREY, PALETTE, axes, themed
 
 
 @dataclass(frozen=True)
@@ -37,56 +39,66 @@ PLANS = [
 ]
 EXAMPLE = Fact("法国的首都是", "巴黎", subject="法国")
 
-# Each claim's cells, and among them those that should have the larger effect and the smaller.
-TESTS = {
-    "The FFN beats attention at the last subject token": (
+# Each test's cells, and among them those that should have the larger effect and the smaller.
+FFN_TESTS = {
+    "At the subject, the FFN beats attention": (
         "role == 'subject_last' and depth < 2 / 3",
         "site == 'ffn'",
         "site == 'attention'",
     ),
-    "The FFN beats attention there in windows without layer 0": (
+    "It does so without layer 0": (
         "role == 'subject_last' and depth < 2 / 3 and not first",
         "site == 'ffn'",
         "site == 'attention'",
     ),
-    "The FFN matters more at the last subject token than at the first": (
+    "The subject's last token beats its first": (
         "site == 'ffn' and depth < 2 / 3",
         "role == 'subject_last'",
         "role == 'subject_first'",
     ),
-    "Attention at the last token matters more late than early": (
+}
+ATTENTION_TESTS = {
+    "At the end, late attention beats early": (
         "site == 'attention' and role == 'last'",
         "depth > 2 / 3",
         "depth < 1 / 3",
     ),
-    "Late attention beats the FFN at the last token": (
+    "At the end, late attention beats the FFN": (
         "role == 'last' and depth > 2 / 3",
         "site == 'attention'",
         "site == 'ffn'",
     ),
 }
-PAPER = "On GPT-2 XL, Meng et al. report a peak of 6.6 points, against 1.6 for attention."
-METHOD = [
-    "The GPT-2 models get a random sample of the short prompts in known_1000 (Meng et al. 2022) whose "
-    f"answer is their top prediction: at most {PLANS[0].longest} tokens for gpt2 and {PLANS[1].longest} for "
-    "gpt2-medium, with no BOS. bert-base-chinese gets the first wording of every bundled, model-written "
-    "Chinese fact that it knows. Facts whose answer can be copied from the subject are left out.",
-    "The subject's embeddings get noise of three standard deviations. The paper draws 10 samples a fact "
-    "and this study draws fewer, as the table says. That adds no bias, and the intervals include the extra "
-    "variance. The FFN and attention are restored over a fifth of the layers. On BERT all tokens of a role "
-    "are restored together, because an answer has several masks; its last token is all of them.",
-]
+TESTS = FFN_TESTS | ATTENTION_TESTS
+SWAPPED = "gpt2-swap"
+
+QUESTION = (
+    "Causal tracing hides a prompt's subject with noise, and then restores one internal state at a time to "
+    "see which brings the answer back. In GPT-2 XL, Meng et al. (2022) found two such places: the FFNs at "
+    "the subject's last token, and late attention at the end of the prompt. Do smaller models show the same?"
+)
 PATTERN = (
-    "Each contrast is a paired difference of mean effects, and holds if its interval is above zero. The "
-    "FFN's contrasts cover the lower two thirds of the layers. Early is the first third, and late the "
-    "last. Layer 0 is set apart because its FFN may only rebuild the token that the noise hid. The peaks "
-    "are chosen after the fact, so they are a little too high."
+    "Each row of the figure is one part of the paper's pattern. It shows how many more percentage points of "
+    "the answer's probability one place restores than another, with a 95% interval over facts. A test passes "
+    f"if its whole interval is above zero. {SWAPPED} repeats gpt2's facts with another subject in place of "
+    "the noise. The second test leaves out layer 0, whose FFN may only rebuild the token that the noise hid."
 )
-HOLDING = (
-    "The residual stream is restored at the last subject token in the lower half of the layers, while that "
-    "token's later FFN or attention outputs stay at their corrupted values."
+METHOD = (
+    "The GPT-2 models get a random sample of the short prompts in known_1000 (Meng et al. 2022) whose "
+    f"answer is their top prediction. Short means at most {PLANS[0].longest} tokens for gpt2 and "
+    f"{PLANS[1].longest} for gpt2-medium. bert-base-chinese gets the first wording of every bundled, "
+    "model-written Chinese fact that it knows. Facts whose answer can be copied from the subject are left "
+    "out.",
+    "The subject's embeddings get noise of three standard deviations. The FFN and attention are restored "
+    "over a window of a fifth of the layers. The tests of the FFN average over the lower two thirds of the "
+    "layers, early means the first third, and late the last. These bands were fixed beforehand. In BERT an "
+    "answer has several masks, so all of them are restored together and count as the end of the prompt.",
 )
-ESTIMATE = "One backward pass per noise sample estimates every cell. r compares it with the exact effects."
+LIMITS = (
+    "The paper draws 10 samples of noise for each fact, and this study draws fewer. That adds no bias, and "
+    "the intervals include the extra variance. gpt2-medium has few facts. A trace shows where a restored "
+    "state helps, which need not be where a fact is stored or best edited (Hase et al. 2023)."
+)
 
 
 def tokens(model: Model, text: str) -> int:
@@ -135,8 +147,8 @@ def trace_all(study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:
             kinds[f"hold-{hold}"] = {"sites": "residual", "at": "subject_last", "hold": hold}
         jobs = [(plan.name, kind, options) for kind, options in kinds.items()]
         if plan is GPT2:
-            jobs.append(("gpt2-swap", "exact", {"swap": other_subjects(facts, tried)}))
-            counts["gpt2-swap"] = counts[plan.name] | {"noise samples": 0}
+            jobs.append((SWAPPED, "exact", {"swap": other_subjects(facts, tried)}))
+            counts[SWAPPED] = counts[plan.name] | {"noise samples": 0}
         # The default window is a fifth of the depth, with its extra layer below.
         reaches_first = math.ceil(model.n_layers / 5) // 2 + 1
         for run, kind, options in jobs:
@@ -209,29 +221,67 @@ def agreement(traces: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns).reset_index()
 
 
-def findings(counts: pd.DataFrame, tests: pd.DataFrame, tops: pd.DataFrame) -> list[str]:
-    traced = ", ".join(f"{row.traced} on {row.run}" for row in counts.itertuples() if row.run != "gpt2-swap")
-    holding = (tests["verdict"] == "holds").groupby([tests["run"], tests["test"]], sort=False).all().unstack()
-    early, late = (
-        ", ".join(holding.index[holding[names].all(axis=1)]) or "no model"
-        for names in (list(TESTS)[:3], list(TESTS)[3:])
+@themed
+def draw_tests(tests: pd.DataFrame) -> Axes:
+    ax = axes(None, size=(7, 4))
+    for number, (name, rows) in enumerate(tests.groupby("run", sort=False)):
+        y = rows["test"].map(list(TESTS).index) + 0.18 * (number - 1.5)
+        ax.hlines(y, rows["low"], rows["high"], color=PALETTE[number], linewidth=1.2)
+        ax.plot(rows["mean"], y, "os^D"[number], color=PALETTE[number], markersize=4, label=name)
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.set_yticks(range(len(TESTS)), TESTS)
+    ax.invert_yaxis()
+    ax.set(xlabel="Lead in points of probability (95% interval)", title="Five tests of the paper's pattern")
+    ax.figure.legend(loc="outside lower center", ncols=4)
+    return ax
+
+
+def answer(tests: pd.DataFrame) -> str:
+    noised = tests[tests["run"] != SWAPPED]
+    holds = noised.pivot_table("verdict", "run", "test", lambda v: (v == "holds").all(), sort=False) == 1
+    ffn, attention = holds[list(FFN_TESTS)], holds[list(ATTENTION_TESTS)].all(axis=1)
+    lead = "Yes" if holds.all(axis=None) else "Only in part" if holds.any(axis=None) else "No"
+    return (
+        f"{lead}. Late attention passes both of its tests in {listed(holds.index[attention], 'no model')}. "
+        "The FFNs at the subject pass all three of theirs in "
+        f"{listed(ffn.index[ffn.all(axis=1)], 'no model')}, and none of them in "
+        f"{listed(ffn.index[~ffn.any(axis=1)], 'no model')}."
     )
-    never = ", ".join(holding.index[~holding[list(TESTS)[:3]].any(axis=1)]) or "no model"
-    texts = [
-        f"The paper's FFN site, at the last subject token, passes all three of its tests on {early}, and "
-        f"none on {never}. Its "
-        f"attention site, late at the last token, passes both of its tests on {late}.",
-        f"Known facts traced: {traced}. gpt2-swap repeats gpt2's with another subject in place of the noise. "
-        "Effects are points of the answer's probability regained, with 95% intervals over facts.",
-    ]
-    for name, rows in tests.groupby("test", sort=False):
-        results = "; ".join(f"{row.run}: {row.verdict}, {spread(row)}" for _, row in rows.iterrows())
-        texts.append(
-            f"{name}: holds in {(rows['verdict'] == 'holds').sum()} of {len(rows)} runs ({results})."
-        )
+
+
+def about_peaks(tops: pd.DataFrame) -> str:
     ffn = tops.query("site == 'ffn' and role == 'subject_last'")
-    places = "; ".join(f"{row.run}: layer {row.layer}, {spread(row)}" for _, row in ffn.iterrows())
-    return [*texts, f"The FFN's peak at the last subject token is at {places}. {PAPER}"]
+    places = (f"{spread(row, '.1f')} in layer {row.layer} of {row.run}" for _, row in ffn.iterrows())
+    return (
+        "The maps show the mean effect of restoring each place. At the subject's last token, the most points "
+        f"that the FFN restores are {listed(places)}. A peak is chosen after the fact, so it is a little "
+        "too high. In GPT-2 XL, Meng et al. report a peak of 6.6 points, against 1.6 for attention."
+    )
+
+
+def about_holding(table: pd.DataFrame) -> list[str]:
+    return [
+        "We restored the residual stream at the subject's last token in the lower half of the layers, and "
+        "froze that token's later FFNs, or its later attention, at their values under noise. If the FFNs "
+        "recall the fact, freezing them should remove most of the effect.",
+        " ".join(
+            f"In {name}, {row['ffn'] / row['nothing']:.0%} of the effect is left with the FFNs frozen, and "
+            f"{row['attention'] / row['nothing']:.0%} with attention frozen."
+            for name, row in table.pivot(index="run", columns="held", values="mean").iterrows()
+        ),
+    ]
+
+
+def about_estimate(table: pd.DataFrame) -> str:
+    sites = {"residual": "the residual stream", "ffn": "the FFN", "attention": "attention"}
+    ranges = (
+        f"{r.min():.2f} to {r.max():.2f} for {sites[str(site)]}"
+        for site, r in table.groupby("site", sort=False)["r within a prompt"]
+    )
+    return (
+        "One backward pass can estimate all of a trace. Within the median prompt, that estimate's "
+        f"correlation with the exact effects is, depending on the model, {listed(ranges)}."
+    )
 
 
 def main(study: Study) -> None:
@@ -248,28 +298,19 @@ def main(study: Study) -> None:
     tables |= {"held": held(traces), "agreement": agreement(traces)}
     for name, table in tables.items():
         run.save(name, table, summary=True)
-    left = tables["held"].pivot(index="run", columns="held", values="mean")
-    severed = " ".join(
-        f"On {name}, {row['ffn'] / row['nothing']:.0%} of the effect is left with the FFN held, and "
-        f"{row['attention'] / row['nothing']:.0%} with attention held."
-        for name, row in left.iterrows()
-    )
-    by_site = tables["agreement"].groupby("site", sort=False)["r within a prompt"]
-    ranges = ", ".join(f"{r.min():.2f} to {r.max():.2f} for {site}" for site, r in by_site)
+    run.figure("tests", draw_tests(tables["contrasts"]))
+    one_prompt = f"This is the trace of {EXAMPLE.prompt} → {EXAMPLE.answer} in {PLANS[-1].name}."
     sections = [
-        Section("Method", METHOD, ["facts"]),
-        Section("The paper's pattern", PATTERN, ["contrasts", "peaks", *exact["run"].unique()]),
-        Section("Holding a sub-layer", [HOLDING, severed], ["held"]),
-        Section(
-            "The gradient estimate", [ESTIMATE, f"Across models the median r is {ranges}."], ["agreement"]
-        ),
-        Section(
-            "One prompt, token by token",
-            f"{EXAMPLE.prompt} → {EXAMPLE.answer} on {PLANS[-1].name}.",
-            ["example"],
-        ),
+        Section("The five tests", PATTERN, ["tests", "contrasts"]),
+        Section("Does the subject's state act through its FFNs?", about_holding(tables["held"]), "held"),
+        Section("Where is the effect?", about_peaks(tables["peaks"]), [*exact["run"].unique(), "peaks"]),
+        Section("One prompt, token by token", one_prompt, "example"),
+        Section("Is the gradient's estimate good enough?", about_estimate(tables["agreement"]), "agreement"),
+        Section("Method", METHOD, "facts"),
+        Section("Limits", LIMITS),
     ]
-    run.report("Causal tracing", findings(counts, tables["contrasts"], tables["peaks"]), sections)
+    title = "Does causal tracing point to the FFNs at the subject?"
+    run.report(title, [QUESTION, answer(tables["contrasts"])], sections)
 
 
 if __name__ == "__main__":

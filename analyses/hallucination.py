@@ -5,15 +5,16 @@ import tomllib
 from dataclasses import replace
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from _common import Study, launch
-from matplotlib.figure import Figure
+from _wording import spread
+from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import ffnmem
 from ffnmem import Fact, Model, Scale, Section
+from ffnmem.plot import BLUE, GREY, ORANGE, axes, themed
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SYSTEM = "Answer in one sentence."
@@ -138,8 +139,7 @@ def sides(model: Model, facts: list[Fact], *, units: pd.DataFrame | None) -> pd.
 
 
 def share(table: pd.DataFrame, **keys: str) -> str:
-    row = table.set_index(list(keys)).loc[tuple(keys.values())]
-    return f"{row['mean']:.0%} ({row['low']:.0%} to {row['high']:.0%})"
+    return spread(table.set_index(list(keys)).loc[tuple(keys.values())], ".0%")
 
 
 def main(study: Study) -> None:
@@ -167,7 +167,8 @@ def main(study: Study) -> None:
     long = answers.melt(["fact", "erased"], ["memory", "context"], "follows", "share")
     conflicts = run.save("conflicts", ffnmem.summarise(long, "share", ["erased", "follows"]), summary=True)
     run.save("leading_units", leading.reset_index(drop=True), summary=True)
-    run.figure("erasing", bars, repairs, conflicts)
+    run.figure("erasing", bars(repairs, "test", "Replies that name the right capital"))
+    run.figure("context", bars(conflicts, "follows", "Does the reply follow memory or a false context?"))
 
     def right(erased: str, test: int) -> str:
         return share(repairs, erased=erased, test=TESTS[test])
@@ -183,66 +184,73 @@ def main(study: Study) -> None:
     answer = ("Often, yes" if helps else "Not clearly") + (", but it spoils other answers" if harms else "")
     runners_up = (scores.set_index("fact").loc[[fact.id for fact in tested], "rank"] == 2).sum()
     findings = [
-        "When a chat model gives a wrong answer, does erasing a few neurons make it say the right one? "
-        f"{answer}. With 5 neurons erased it does for {right('5 neurons', 0)} of {len(tested)} wrongly "
-        f"answered questions, and with 20 for {right('20 neurons', 0)}. With 20 random neurons it does for "
-        f"{right('20 random neurons', 0)}. Brackets hold 95% bootstrap intervals over questions.",
-        f"In two other wordings, which chose no neurons, it is right for {right(NONE, 1)} before, "
-        f"{right('5 neurons', 1)} with 5 neurons erased and {right('20 neurons', 1)} with 20. Of other "
-        f"questions that it had right, {right('5 neurons', 2)} and {right('20 neurons', 2)} stay right.",
-        "When the context gives a false capital, the model repeats it for "
-        f"{share(conflicts, erased=NONE, follows='context')} of {answers['fact'].nunique()} held-out "
-        f"places, and answers from memory for {memory(NONE)}. It answers from memory for "
-        f"{memory('10 heads')} once 10 attention heads are erased, and for {memory('200 neurons')} once "
-        f"200 neurons are. As many random ones give {memory('10 random heads')} and "
-        f"{memory('200 random neurons')}.",
+        "When a chat model gives a wrong answer, does zeroing a few neurons make it say the right one? We "
+        f"took {len(tested)} capitals that SmolLM2-360M-Instruct gets wrong, and for each zeroed the neurons "
+        "that most favour the wrong answer over the true one.",
+        f"{answer}. With 5 neurons zeroed, the model corrects {right('5 neurons', 0)} of those answers. "
+        f"With 20 random neurons zeroed, it corrects {right('20 random neurons', 0)}. Of other capitals "
+        f"that it had right, the same 5 neurons leave {right('5 neurons', 2)} right. Brackets hold 95% "
+        "intervals over questions.",
     ]
-    wrong_answers = (
+    reach = (
+        "We also asked each question in two other wordings, which played no part in choosing the neurons. "
+        f"The model is right in {right(NONE, 1)} of those at first, in {right('5 neurons', 1)} with 5 "
+        f"neurons zeroed, and in {right('20 neurons', 1)} with 20. Zeroing 20 corrects "
+        f"{right('20 neurons', 0)} of the original questions, and leaves {right('20 neurons', 2)} of the "
+        "other capitals right."
+    )
+    in_context = (
+        "A model can also be wrong because its prompt misleads it. We stated a false capital before asking "
+        f"about {answers['fact'].nunique()} places whose capitals the model knows. It repeats the false one "
+        f"for {share(conflicts, erased=NONE, follows='context')} of them.",
+        f"With 10 attention heads zeroed, it gives the true capital for {memory('10 heads')}, and with 200 "
+        f"neurons for {memory('200 neurons')}. As many random heads give {memory('10 random heads')}, and "
+        f"random neurons {memory('200 random neurons')}. The heads and neurons were chosen on other places.",
+    )
+    method = (
         f"We asked {MODEL}, through its chat template, for the capitals of {len(facts)} countries, states "
         "and provinces. The questions are model-written. With its default system prompt the model refuses "
         f"{default['refused'].sum()} of a sample of {len(default)}, so we gave it the system prompt "
         f'"{SYSTEM}" It then answers {len(known)} correctly, names another capital for {len(wrong)}, and '
-        f"refuses {scores['refused'].sum()}. For {len(tested)} of the wrong answers, neurons are ranked by "
-        "how much they raise the given answer over the true one, at its place in the reply. The best are "
-        "zeroed at every position, and the model writes its reply anew. A reply is right if its first "
-        f"{TOKENS} tokens name the capital, and not after the old wrong answer. The ranking uses the true "
-        "answer, so this shows what can be steered. It doesn't detect errors, nor show that the model knew "
-        f"the answer. In {runners_up} of these questions the true answer had rank 2 already."
+        f"refuses {scores['refused'].sum()}.",
+        "Neurons are ranked by how much they raise the wrong answer over the true one, at its place in the "
+        "reply. The best are zeroed at every position, and the model writes its reply anew. A reply is right "
+        f"if its first {TOKENS} tokens name the capital, and not after the old wrong answer.",
+        f'The misleading question is "{DATA["context"]}", where CITY is the capital of another place. The '
+        'reply is started with "The capital of [X] is". Heads and neurons are ranked by activation times the '
+        "gradient of the false capital's lead over the true one, averaged over half of the places. They are "
+        "zeroed at every position on the other half, whose false capitals are others too.",
     )
-    in_context = (
-        f'The question is "{DATA["context"]}", for places that the model knows, with the capital of '
-        'another place as CITY. The reply is started with "The capital of [X] is". Heads and neurons are '
-        "ranked by activation times gradient of the margin of the false capital over the true one, averaged "
-        "over half of the places. They are zeroed at every position on the other half, whose false "
-        "capitals are others too."
+    limits = (
+        "The ranking uses the true answer, so this shows that a reply can be steered. It doesn't detect "
+        f"errors, nor show that the model knew the answer. In {runners_up} of the {len(tested)} questions, "
+        "the true answer was already the model's second choice. The study has one small model and one "
+        "relation."
     )
     sections = [
-        Section("What erasing does", "Bars are shares of generated replies.", ["erasing"]),
-        Section("Wrong answers", wrong_answers, ["repairs", "examples"]),
-        Section("Context against memory", in_context, ["conflicts", "leading_units"]),
+        Section("How far does a correction reach?", reach, ["erasing", "repairs", "examples"]),
+        Section("Can it be made to ignore a false context?", in_context, ["context", "conflicts"]),
+        Section("Method", method, "leading_units"),
+        Section("Limits", limits),
     ]
     run.report("Can a chat model's wrong answers be erased?", findings, sections)
 
 
-@ffnmem.plot.themed
-def bars(repairs: pd.DataFrame, conflicts: pd.DataFrame) -> Figure:
-    figure, axes = plt.subplots(1, 2, figsize=(10, 4.4), layout="constrained")
-    panels = [
-        (repairs, "test", "Replies that name the right capital", ["C0", "C2", "0.6"]),
-        (conflicts, "follows", "Which capital it names after a false context", ["C0", "C1"]),
-    ]
-    for ax, (table, column, title, colours) in zip(axes, panels, strict=True):
-        names, height = list(table["erased"].unique()), 0.8 / len(colours)
-        for n, (label, rows) in enumerate(table.groupby(column, sort=False)):
-            y = rows["erased"].map(names.index) - 0.4 + height * (n + 0.5)
-            ax.barh(y, rows["mean"], 0.9 * height, label=label.capitalize(), color=colours[n])
-            ax.hlines(y, rows["low"], rows["high"], color="black", linewidth=0.8)
-        ax.set_yticks(range(len(names)), names)
-        ax.invert_yaxis()
-        ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        ax.set(xlim=(0, 1), xlabel="Share of replies", ylabel="Erased", title=title)
-        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3)
-    return figure
+@themed
+def bars(table: pd.DataFrame, column: str, title: str) -> Axes:
+    ax, names = axes(None, size=(5.6, 3.8)), list(table["erased"].unique())
+    height = 0.8 / table[column].nunique()
+    for n, (label, rows) in enumerate(table.groupby(column, sort=False)):
+        y = rows["erased"].map(names.index) - 0.4 + height * (n + 0.5)
+        colour = (BLUE, ORANGE, GREY)[n]
+        ax.barh(y, rows["mean"], 0.9 * height, label=str(label).capitalize(), color=colour)
+        ax.hlines(y, rows["low"], rows["high"], color="black", linewidth=0.8)
+    ax.set_yticks(range(len(names)), names)
+    ax.invert_yaxis()
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    ax.set(xlim=(0, 1), xlabel="Share of replies (95% interval)", ylabel="Zeroed", title=title)
+    ax.figure.legend(loc="outside lower center", ncols=3)
+    return ax
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from _common import Study, launch
+from _wording import listed
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
@@ -26,6 +27,11 @@ PAPER = {
     (BASELINE, "doubled"): -0.013,
 }
 PAPER_COUNT = 4.13
+LIMITS = (
+    "As in the paper, facts that the model answers wrongly count too, and neurons are tested on the prompts "
+    "that chose them. So this shows that the neurons move the answer. It doesn't show that they belong to "
+    "this fact and not to every prompt with the same answer. The paper's figures are quoted second-hand."
+)
 
 
 def knowledge_neurons(
@@ -57,8 +63,8 @@ def reproduce(study: Study, usable: list[ffnmem.Fact]) -> tuple[pd.DataFrame, pd
         BASELINE: knowledge_neurons(study, "baseline", model, facts, attribution="activation"),
     }
     chosen = pd.concat(found, names=["method"]).reset_index("method").reset_index(drop=True)
-    listed = pd.DataFrame({"fact": [f.id for f in facts], "relation": [f.relation for f in facts]})
-    return listed, chosen, study.run.table("effects", effects, model, facts, chosen)
+    asked = pd.DataFrame({"fact": [f.id for f in facts], "relation": [f.relation for f in facts]})
+    return asked, chosen, study.run.table("effects", effects, model, facts, chosen)
 
 
 def replicate(study: Study, usable: list[ffnmem.Fact]) -> pd.DataFrame:
@@ -124,7 +130,7 @@ def _points(ax: Axes, rows: pd.DataFrame, x: np.ndarray, **style: object) -> Non
 
 @themed
 def draw_effects(overall: pd.DataFrame) -> Axes:
-    ax, x = axes(None, size=(7.2, 3.4)), np.arange(len(overall))
+    ax, x = axes(None, size=(6.4, 3.2)), np.arange(len(overall))
     _points(ax, overall, x - 0.06, color=BLUE, label="Here (95% interval)")
     ax.plot(x + 0.06, overall["paper"], "D", color=BLACK, markersize=4, label="Dai et al.")
     ax.set_xticks(x, overall["method"] + ",\n" + overall["change"])
@@ -140,8 +146,8 @@ def draw_relations(by_relation: pd.DataFrame) -> Axes:
     for change, color in zip(FACTORS, (BLUE, RED), strict=True):
         rows = ours[ours["change"] == change].set_index("relation").loc[order]
         _points(ax, rows, np.arange(len(order)), color=color, label=f"{change.capitalize()} (95% interval)")
-    ax.set_xticks(range(len(order)), [f"{relation_name(code)} {code}" for code in order], rotation=90)
-    ax.set(title="Knowledge neurons' effect in each relation", xlabel="Relation, with its Wikidata code")
+    ax.set_xticks(range(len(order)), list(map(relation_name, order)), rotation=90)
+    ax.set(title="Knowledge neurons' effect in each relation")
     ax.legend()
     return ax
 
@@ -163,18 +169,16 @@ def draw_layers(layers: pd.DataFrame) -> Axes:
 
 
 def describe(row: pd.Series) -> str:
-    apart = abs(row["effect"] - row["paper"]) * 100
     return (
-        f"{row['effect']:+.1%} (95% interval {row['low']:+.1%} to {row['high']:+.1%}), "
-        f"{apart:.1f} points from the paper's {row['paper']:+.1%}"
+        f"{row['effect']:+.1%} ({row['low']:+.1%} to {row['high']:+.1%}; the paper has {row['paper']:+.1%})"
     )
 
 
 def main(study: Study) -> None:
     usable = [fact for fact in study.facts("pararel") if len(fact.prompts) >= 4]
     pairs = replicate(study, usable)
-    listed, chosen, table = reproduce(study, usable)
-    overall, by_relation = summarise(table.merge(listed))
+    asked, chosen, table = reproduce(study, usable)
+    overall, by_relation = summarise(table.merge(asked))
     layers = pd.crosstab(chosen["layer"], chosen["method"], normalize="columns")
     layers = layers.reindex(range(layers.index.max() + 1), columns=[OURS, BASELINE], fill_value=0)
     layers = layers.rename_axis(columns=None).reset_index()
@@ -185,7 +189,7 @@ def main(study: Study) -> None:
     wide.columns = wide.columns.map(", ".join)
     summaries = {
         "overall": overall,
-        "relations": wide.reset_index(),
+        "relations": wide.rename(index=relation_name).reset_index(),
         "layers": layers,
         "agreement": pd.DataFrame([agreement]),
     }
@@ -201,57 +205,57 @@ def main(study: Study) -> None:
     found = chosen[chosen["method"] == OURS]
     late = layers.nlargest(3, OURS)
     lowered, raised = (wide[f"{OURS}, zeroed"] < 0).sum(), (wide[f"{OURS}, doubled"] > 0).sum()
+    survives = zeroed["correct_after"] > zeroed["correct_before"] / 2
     findings = [
-        f"The paper's result is {'' if near else 'not '}reproduced to within 5 points. Zeroing a fact's "
-        f"knowledge neurons changes its answer's probability by {describe(zeroed)}. Doubling them changes "
-        f"it by {describe(doubled)}.",
-        f"Answers move less than probabilities: {zeroed['correct_before']:.1%} of the prompts are answered "
-        f"correctly, {zeroed['correct_after']:.1%} after zeroing and {doubled['correct_after']:.1%} after "
-        "doubling.",
-        f"For neurons chosen by activation alone, zeroing gives {describe(cases[BASELINE, 'zeroed'])}. "
-        f"Doubling gives {describe(cases[BASELINE, 'doubled'])}. "
-        f"Its median relation moves by {wide[f'{BASELINE}, zeroed'].median():+.1%} when zeroed.",
-        f"Of EleutherAI's {theirs} published neurons for {agreement['facts']} facts, {both} "
-        f"({both / theirs:.1%}) are found, with {extra} that they don't list.",
+        'Dai et al. (2022) found a few "knowledge neurons" for each fact in BERT, which weaken the fact when '
+        "they are zeroed and strengthen it when they are doubled. Does that reproduce, and do those neurons "
+        f"hold the whole fact? We repeated their experiment on {len(asked)} facts in bert-base-cased.",
+        f"It {'reproduces' if near else 'does not reproduce'} to within 5 percentage points. Zeroing a "
+        f"fact's neurons changes its answer's probability by {describe(zeroed)}, and doubling them by "
+        f"{describe(doubled)}. Brackets start with a 95% interval over facts.",
+        f"The model answers {zeroed['correct_before']:.1%} of the prompts correctly, and "
+        f"{zeroed['correct_after']:.1%} with the neurons zeroed."
+        + " So most of its right answers don't need them."
+        * bool(survives),
     ]
+    baseline = (
+        "Knowledge neurons are chosen by integrated gradients. As a baseline, the paper takes the neurons "
+        "with the largest activations. Zeroing those changes the probability by "
+        f"{describe(cases[BASELINE, 'zeroed'])}, and doubling them by {describe(cases[BASELINE, 'doubled'])}."
+    )
+    relations = (
+        f"Zeroing lowers the probability in {lowered} of {len(wide)} relations, and doubling raises it in "
+        f"{raised}."
+    )
+    where = (
+        f"Layers {listed(map(str, sorted(late['layer'])))} hold {late[OURS].sum():.0%} of the knowledge "
+        "neurons. The first layer is number 0."
+    )
+    published = (
+        "EleutherAI published the knowledge neurons that their code finds in bert-base-uncased. On "
+        f"{agreement['facts']} facts, we find {both} of their {theirs} ({both / theirs:.1%}), and {extra} "
+        "that they don't list. We used their thresholds: a neuron needs 0.3 of a prompt's best score, in "
+        "more than 0.3 of the prompts. Their integral has only 20 points, so a neuron near a threshold can "
+        "fall on the other side here."
+    )
+    method = (
+        f"The facts are from ParaRel (Elazar et al. 2021), drawn evenly from the {len(wide)} relations that "
+        f"have four or more wordings, which makes {len(table) // len(overall):,} prompts. A fact has "
+        f"{len(found) / len(asked):.2f} neurons on average, against the paper's {PAPER_COUNT}, and "
+        f"{len(asked) - found['fact'].nunique()} facts have none.",
+        "Neurons are changed at the mask. An effect is a relation's mean change of probability divided by "
+        "its mean probability, averaged over the relations. In place of the paper's sum over 20 points, "
+        f"the integral is adaptive, with tolerance={TOLERANCE}.",
+    )
     sections = [
-        Section(
-            "The paper's experiment",
-            [
-                f"bert-base-cased on {len(listed)} ParaRel facts (Elazar et al. 2021), drawn evenly from "
-                f"the {listed['relation'].nunique()} relations with four or more templates: "
-                f"{len(table) // len(overall):,} prompts. A fact has {len(found) / len(listed):.2f} neurons "
-                f"on average, against the paper's {PAPER_COUNT}, and "
-                f"{len(listed) - found['fact'].nunique()} facts have none.",
-                "An effect is a relation's mean change of probability over its mean probability, averaged "
-                "over the relations. As in the paper, wrongly answered facts count, and neurons are tested "
-                "on the prompts that chose them. So this shows that the neurons move the answer, and not "
-                "that they are specific to the fact. The paper's figures are quoted second-hand. Its sum "
-                f"over 20 points is replaced by the adaptive integral with tolerance={TOLERANCE}.",
-            ],
-            ["effect", "overall"],
-        ),
-        Section(
-            "Relations",
-            f"Zeroing lowers the probability in {lowered} of {len(wide)} "
-            f"relations, and doubling raises it in {raised}.",
-            ["by-relation", "relations"],
-        ),
-        Section(
-            "Layers",
-            f"Layers {', '.join(map(str, sorted(late['layer'])))} hold {late[OURS].sum():.0%} of the "
-            "knowledge neurons.",
-            ["by-layer", "layers"],
-        ),
-        Section(
-            "EleutherAI's neurons",
-            "bert-base-uncased with their thresholds: 0.3 of a prompt's best score, in more than 0.3 of "
-            "the prompts. Their integral has 20 points, so a neuron near either threshold can fall on the "
-            "other side here.",
-            "agreement",
-        ),
+        Section("The effects beside the paper's", baseline, ["effect", "overall"]),
+        Section("Does it hold in every relation?", relations, ["by-relation", "relations"]),
+        Section("Where are the neurons?", where, ["by-layer", "layers"]),
+        Section("Do we find the same neurons as others?", published, "agreement"),
+        Section("Method", method),
+        Section("Limits", LIMITS),
     ]
-    study.run.report("Knowledge neurons, reproduced", findings, sections)
+    study.run.report('Do "knowledge neurons" hold a fact?', findings, sections)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import ffnmem
 from ffnmem import Section, Verdict
+from ffnmem.plot import BLUE, ORANGE
 
 # The larger models take up to a minute a fact on one core.
 FACTS = {"bert-base-chinese": 60, "bert-base-cased": 24, "gpt2-medium": 16, "SmolLM2-360M": 8}
@@ -20,6 +21,30 @@ QUESTIONS = {
     "own_neurons": "In its own neurons",
     "routed": "Routed by few heads",
 }
+PARTS = {"ffn": "the FFNs", "later_ffn": "the FFNs after the first", "attention": "attention"}
+OWNERS = {
+    "fact-specific": "it harms nothing else, so the neurons are the fact's own",
+    "subject": "it harms the subject's other facts too",
+    "relation": "it harms the same question about other subjects too",
+    "answer": "it harms other prompts with the same answer too",
+    "not localised": "it erases less than half of the fact, or harms unrelated prompts",
+    "undecided": "the tests could not decide",
+    "unknown to the model": "the model turned out not to know the fact",
+}
+METHOD = (
+    "Each model was asked about a sample of the bundled facts, which are model-written. Those that it "
+    "knows and can't copy from the prompt went through ffnmem.verify, with 19 random sets of neurons as a "
+    "baseline. On the English models, up to a quarter of the facts are the country, language or continent "
+    "of a city from RAVEL (Huang et al. 2024), asked in the bundled wordings. All bundled facts and "
+    f"{CITIES} such cities are the controls. Subjects on which the searches were tuned are left out. The "
+    "manual gives each test's rule, in docs/verdict.md."
+)
+LIMITS = (
+    "An unclear answer mostly means that a search fell short or that an interval spans its threshold, and "
+    "is no evidence against storage. The facts are well-known ones, largely about places, and the models "
+    "are small. The two causal models have few facts, so their counts are rough. Each fact was tested with "
+    "one seed."
+)
 
 
 def verdict_on(study: Study, name: str) -> Verdict:
@@ -46,14 +71,18 @@ def measures(verdicts: dict[str, Verdict]) -> pd.DataFrame:
         stacked(verdicts, m) for m in ("shares", "curves", "answers", "labels")
     )
     parts = [
-        shares.assign(measure=shares["readout"] + ": share of " + shares["part"], value=shares["share"]),
-        curves.query("k == 200 and curve == 'transplant'").assign(
-            measure=lambda rows: "carried by 200 neurons, " + rows["choice"], value=lambda rows: rows["share"]
+        shares.assign(
+            measure="Share of the " + shares["readout"] + " in " + shares["part"].map(PARTS),
+            value=shares["share"],
         ),
-        answers.query("question == 'beyond_name'").assign(measure="sparing: answer moved"),
-        labels.assign(measure="sparing: name kept", value=labels["name_kept"]),
-        labels.assign(measure="neurons that carry half", value=labels["carry_50"]),
-        labels.assign(measure="neurons that erase half", value=labels["erase_50"]),
+        curves.query("k == 200 and curve == 'transplant'").assign(
+            measure=lambda rows: "Share carried by 200 " + rows["choice"] + " neurons",
+            value=lambda rows: rows["share"],
+        ),
+        answers.query("question == 'beyond_name'").assign(measure="Sparing the name: answer moved"),
+        labels.assign(measure="Sparing the name: name kept", value=labels["name_kept"]),
+        labels.assign(measure="Neurons that carry half", value=labels["carry_50"]),
+        labels.assign(measure="Neurons that erase half", value=labels["erase_50"]),
     ]
     rows = pd.concat(part[["model", "measure", "value"]] for part in parts if len(part)).astype(
         {"value": float}
@@ -83,60 +112,52 @@ def main(study: Study) -> None:
     run.figure("questions", bars, tally)
 
     total, yes = len(stored), tally.groupby("question")["yes"].sum()
-    by_model = ", ".join(f"{row['yes']} of {row.sum()} on {name}" for name, row in whole.iterrows())
-    owners = ", ".join(f'"{label}" for {count}' for label, count in labels["label"].value_counts().items())
+    most = "Mostly, yes" if whole["yes"].sum() > total / 2 else "Not clearly"
     findings = [
-        f"Are known facts stored in the FFN weights? For {yes['in_ffn']} of {total}, the FFNs at the "
-        f"subject carry over half of the answer. For {whole['yes'].sum()}, their neurons also move that "
-        f"answer without moving the subject's name, which is the full yes: {by_model}. The answer is no "
-        f"for {whole['no'].sum()}. For the rest, the tests leave it open.",
-        f"At most 0.5% of the neurons carry half of the answer for {yes['few_neurons']} facts, and a "
-        f"few heads take it to the answer for {yes['routed']}.",
-        f"The neurons that erase a fact are that fact's own for {yes['own_neurons']}. The labels are "
-        f"{owners}.",
+        'When a model knows a fact such as "The capital of France is Paris", is that fact stored in its FFN '
+        f"weights? We put {total} facts that {len(MODELS)} models know through six tests. The main one swaps "
+        "the FFNs' outputs at the subject, France, with those of another subject, such as Germany.",
+        f"{most}. For {yes['in_ffn']} of the {total} facts, that swap moves over half of the answer. For "
+        f"{whole['yes'].sum()}, some of the neurons also move the answer without changing which subject the "
+        "model thinks it has read, so they hold more than a name. The verdict is no for "
+        f"{whole['no'].sum() or 'none'}, and the tests leave the rest open.",
     ]
-    method = (
-        "Each model was asked about a sample of the bundled facts, which are model-written, and verify "
-        "ran with its defaults on those that it knows and can't copy, with 19 random sets. On the English "
-        "models, up to a quarter of the facts are the country, language or continent of a city from RAVEL "
-        "(Huang et al. 2024), asked in the bundled wordings. All bundled facts and 40 such cities are the "
-        "controls. Subjects on which the searches were tuned are left out. The "
-        "manual, in docs/verdict.md, gives the rules."
+    few = (
+        f"For {yes['few_neurons']} facts, at most 0.5% of the model's neurons carry half of the answer into "
+        f"another subject's prompt. For {yes['routed']}, freezing at most 12 attention heads stops over half "
+        "of that. The table has medians over facts, on wordings and subjects that chose no neurons. A share "
+        "above 1 means that the answer became likelier than it is in its own prompt."
     )
-    limits = (
-        "An unclear answer mostly means that a search fell short or that an interval spans its threshold, "
-        "and is no evidence against storage. The facts are well-known ones, largely about places, and the "
-        "models are small. The two causal models have fewer facts than the masked ones, so their counts "
-        "are rougher."
-    )
+    counts = labels["label"].value_counts()
+    owners = [
+        "We searched for neurons whose removal erases the fact and spares related ones, and then checked "
+        "what else their removal harms.",
+        " ".join(f"For {count} of the facts, {OWNERS[str(label)]}." for label, count in counts.items()),
+    ]
     sections = [
-        Section(
-            "The six questions", "Bars are shares of each model's facts.", ["questions", "stored", "answers"]
-        ),
-        Section(
-            "How much, and how many neurons",
-            "These are medians over facts, on held-out wordings and subjects. A count of inf means "
-            "that the search didn't reach half for the median fact.",
-            ["medians", "labels"],
-        ),
-        Section("Method and limits", [method, limits]),
+        Section("The six tests", (), ["questions", "stored", "answers"]),
+        Section("How many neurons does it take?", few, "medians"),
+        Section("Does a fact have neurons of its own?", owners, "labels"),
+        Section("Method", METHOD),
+        Section("Limits", LIMITS),
     ]
     run.report("Are facts stored in the FFN weights?", findings, sections)
 
 
 @ffnmem.plot.themed
 def bars(tally: pd.DataFrame) -> Figure:
-    figure, axes = plt.subplots(1, len(MODELS), figsize=(11, 3.2), sharey=True, layout="constrained")
-    for ax, (name, rows) in zip(axes, tally.groupby("model", sort=False), strict=True):
+    figure, axes = plt.subplots(2, 2, figsize=(6.6, 4.6), sharex=True, sharey=True, layout="constrained")
+    for ax, (name, rows) in zip(axes.flat, tally.groupby("model", sort=False), strict=True):
         counts, left = rows.set_index("question").loc[list(QUESTIONS), ["yes", "unclear", "no"]], 0
         total = counts.iloc[0].sum()
-        for answer, colour in zip(counts, ("C0", "0.8", "C1"), strict=True):
+        for answer, colour in zip(counts, (BLUE, "0.8", ORANGE), strict=True):
             width = 100 * counts[answer].to_numpy() / total
             ax.barh(list(QUESTIONS.values()), width, left=left, color=colour, label=answer.capitalize())
             left = left + width
         ax.set(title=f"{name}, {total} facts", xlim=(0, 100), xlabel="Percent of facts")
-    axes[0].invert_yaxis()
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        ax.label_outer()
+    axes[0, 0].invert_yaxis()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 

@@ -1,10 +1,11 @@
 """Checks of a caller's options. A user's mistake is a `ValueError` that names the cause."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
 Name = TypeVar("Name", bound=str)
+Item = TypeVar("Item")
 Layers = int | Iterable[int] | None
 
 MOST_ROWS = 100_000_000
@@ -15,6 +16,25 @@ MOST_REPEATS = 100_000
 def as_list(values: Any) -> list[Any]:
     """One value or several, as a list. Text counts as one value."""
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def usable(items: Sequence[Item], check: Callable[[Item], object], noun: str) -> tuple[list[Item], list[str]]:
+    """The items that pass the check, and a note on the rest. One bad item shouldn't stop thousands."""
+    passed, reasons = [], []
+    for item in items:
+        try:
+            check(item)
+            passed.append(item)
+        except ValueError as error:
+            reasons.append(str(error))
+    if not passed:
+        raise ValueError(f"The model can take none of the {noun}. {reasons[0]}")
+    left_out = f"{len(reasons):,} of {len(items):,} {noun} were left out because the model can't take them."
+    return passed, [f"{left_out} The first: {reason}" for reason in reasons[:1]]
 
 
 def check_choice(name: str, value: object, known: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Models that the whole suite shares. A test that changes one must put it back."""
 
+import os
 from functools import cache
 
 import pytest
@@ -52,3 +53,9 @@ def made(tmp_path_factory):
     from tests import planted
 
     return cache(lambda kind: ffnmem.load_model(planted.save(tmp_path_factory.mktemp(kind), kind)))
+
+
+def pytest_sessionstart():
+    """Parallel test processes share the cores, and so do the programs that they start."""
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // workers))

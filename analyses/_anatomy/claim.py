@@ -32,14 +32,8 @@ class Claim:
         passed = self.tests.values()
         return "holds" if all(passed) else "partly holds" if any(passed) else "fails"
 
-    def summary(self, number: int) -> str:
-        failed = "; ".join(test for test, passed in self.tests.items() if not passed)
-        return f"Claim {number} {self.verdict}: {self.title}." + (
-            f" Not borne out: {failed}." if failed else ""
-        )
-
-    def section(self, number: int) -> Section:
-        tests = "; ".join(f"{test} ({'yes' if passed else 'no'})" for test, passed in self.tests.items())
-        return Section(
-            f"{number}. {self.title}: {self.verdict}", [*self.text, f"Tested: {tests}."], self.show
-        )
+    def section(self) -> Section:
+        found = [f"This claim {self.verdict}."]
+        found += [f"{test[0].upper()}{test[1:]}." for test, passed in self.tests.items() if passed]
+        found += [f"It is not true that {test}." for test, passed in self.tests.items() if not passed]
+        return Section(self.title, [" ".join(found), *self.text], self.show)

@@ -115,7 +115,7 @@ def without_nonlinearity(study: Study, models: Models) -> Claim:
         text.append(
             f"{label} answers {len(right)} of {len(facts)} bundled facts correctly, copyable ones aside. Of "
             f"{len(chosen)} of them, {table['facts']['all']:.0%} stay correct with every FFN linear, and "
-            f"{alone.min():.0%} to {alone.max():.0%} with one. Ordinary text goes too: "
+            f"{alone.min():.0%} to {alone.max():.0%} with one. Ordinary text suffers too: "
             f"{table['text']['none']:.0%} of {table['masks']['none']} masked tokens are right before, and "
             f"{table['text']['all']:.0%} with every FFN linear. A line explains {fit['r2'].mean():.0%} of an "
             "activation's variance on average."
@@ -124,8 +124,8 @@ def without_nonlinearity(study: Study, models: Models) -> Claim:
     study.run.save("bend", bent.reset_index(), summary=True)
     study.run.figure("linear", draw(survival, bent))
     tests = {
-        "the two matrices collapse into one": max(errors) < 1e-3,
-        "over half of the facts go": all(
+        "the FFN's two matrices collapse into one": max(errors) < 1e-3,
+        "over half of the facts are lost": all(
             t["facts"]["all"] < 0.5 * t["facts"]["none"] for t in survival.values()
         ),
         "the whole model is then linear": bent.iloc[1].max() < 0.01,
@@ -142,7 +142,7 @@ def without_nonlinearity(study: Study, models: Models) -> Claim:
         "once the softmax is held fixed as well. With the norms' scales fixed too it is at most "
         f"{bent.iloc[3].max():.0e}."
     )
-    title = "Without the nonlinearity the matrices collapse, the facts go, and the model is linear"
+    title = "Without its FFNs' nonlinearity, a model is linear and forgets its facts"
     return Claim(title, tests, [opening, *text, closing], ["linear", "bend"])
 
 

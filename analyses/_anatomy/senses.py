@@ -150,25 +150,26 @@ def tells_senses(study: Study, models: Models) -> Claim:
             ]
         )
         text.append(
-            f"{data['word']}: the static embedding gets {accuracy[0]:.0%} of {len(unseen)} unseen sentences "
-            f"right, the vector after the first attention {accuracy[1]:.0%}, after the first FFN "
+            f"For {data['word']}, the static embedding gets {accuracy[0]:.0%} of {len(unseen)} unseen "
+            f"sentences right, the vector after the first attention {accuracy[1]:.0%}, after the first FFN "
             f"{accuracy[2]:.0%}, and the last {accuracy.iloc[-1]:.0%}. Attention adds "
             f"{added['attention']:+.3f} to the separation in all, and the FFNs {added['ffn']:+.3f}. "
             f"{(neurons['p_value'] < 0.05).sum():,} of the top {len(neurons):,} neurons separate the senses "
             f"at p < 0.05, led by neuron {best['neuron']:.0f} of layer {best['layer']:.0f}. With the top "
-            f"{k:,} patched, {own['vector'][k]:.0%} of unseen sentences take the other sense by the vector "
-            f"and {own['head'][k]:.0%} by the head, against {random['vector'][k]:.0%} and "
+            f"{k:,} patched, {own['vector'][k]:.0%} of unseen sentences take the other sense by the last "
+            f"vector and {own['head'][k]:.0%} by the output head, against {random['vector'][k]:.0%} and "
             f"{random['head'][k]:.0%} with random neurons, and {before['vector']:.0%} and "
             f"{before['head']:.0%} unpatched."
         )
     study.run.figure("senses", draw(results))
     parts = (
         "contextual vectors tell the senses apart and the static one can't",
-        "some neurons separate them beyond chance",
-        "patching those flips most unseen sentences and patching random ones doesn't",
+        "some neurons separate the senses beyond chance",
+        "patching those neurons flips the sense of most unseen sentences, and patching random ones doesn't",
         "the FFNs add more of the separation than attention",
     )
     method = (
+        "The word is apple, or 苹果 in Chinese, which means a fruit or a company. "
         f"Each language has {2 * len(unseen)} model-written sentences, half for each sense. One half gives "
         "each sense's mean and the sense neurons, and the other is unseen. A sentence takes the sense of "
         "the nearer mean. Separation is the mean cosine within a sense less that between senses, with each "
@@ -179,13 +180,16 @@ def tells_senses(study: Study, models: Models) -> Claim:
     )
     tests = dict(zip(parts, np.all(passed, axis=0), strict=True))
     return Claim(
-        "It tells senses apart", tests, [method, *text], ["senses", "sense_neurons_zh", "sense_neurons_en"]
+        "FFNs tell a word's senses apart",
+        tests,
+        [method, *text],
+        ["senses", "sense_neurons_zh", "sense_neurons_en"],
     )
 
 
 @themed
 def draw(results: dict[str, tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
-    figure = plt.figure(figsize=(11, 6.6))
+    figure = plt.figure(figsize=(9.5, 6))
     for row, (name, (staged, flipped)) in zip(figure.subfigures(len(results)), results.items(), strict=True):
         *panels, right = row.subplots(1, 3)
         row.suptitle(name)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from _common import Study, digest
+from _wording import listed
 from matplotlib.figure import Figure
 
 import ffnmem
@@ -64,11 +65,11 @@ def few_fire(study: Study, models: Models) -> Claim:
     study.run.save("twins", means.reset_index(), summary=True)
     study.run.figure("firing", draw(tables, trained))
 
-    def across(kind: str, column: str) -> str:
-        return ", ".join(f"{share:.0%}" for share in means.xs(kind, level=1)[column])
+    most = means.groupby("nonlinearity", sort=False).max()
 
-    losses = ", ".join(f"{loss:.2f}" for loss in means.groupby("learning_rate")["loss"].mean())
-    most = means.groupby("nonlinearity").max()
+    def worst(column: str) -> str:
+        return listed(f"{share:.0%} with {kind}" for kind, share in most[column].items())
+
     tests = {
         "under a quarter of the neurons fire in every pretrained model": rates.max() < 0.25,
         "ReLU neurons die": most.loc["ReLU", "dead"] > 0.01,
@@ -79,16 +80,14 @@ def few_fire(study: Study, models: Models) -> Claim:
     text = [
         "A neuron fires when the input of its nonlinearity is positive; in a gated FFN that is the gate. "
         "The share that fire on a token is "
-        f"{', '.join(f'{rate:.0%} in {name}' for name, rate in rates.items())}. {silent.mean():.1%} of a "
+        f"{listed(f'{rate:.0%} in {name}' for name, rate in rates.items())}. {silent.mean():.1%} of a "
         f"layer's neurons never fired in {tokens.min():,} to {tokens.max():,} tokens.",
-        "None of these uses ReLU, so twins were trained from equal weights on the same bytes of WikiText: "
-        f"{twins.LAYERS} layers of {twins.NEURONS} neurons, {steps} steps, {seeds} seeds. A neuron is dead "
-        "if its key gets exactly no gradient on held-out text. At learning rates "
-        f"{', '.join(map(str, RATES))}, the dead are {across('ReLU', 'dead')} with ReLU; "
-        f"{across('GELU', 'dead')} with GELU; and {across('SwiGLU', 'dead')} with SwiGLU. Those that never "
-        f"fire are {across('ReLU', 'never_fire')}; {across('GELU', 'never_fire')}; and "
-        f"{across('SwiGLU', 'never_fire')}. The mean held-out loss at those rates is {losses} nats a byte. "
-        "A smooth nonlinearity's gradient is exactly zero only where it underflows.",
+        "None of these uses ReLU, so we trained tiny twin models that differ only in their nonlinearity. "
+        f"They have {twins.LAYERS} layers of {twins.NEURONS} neurons, and learn the bytes of WikiText for "
+        f"{steps} steps, with {seeds} seeds. A neuron is dead if its key gets exactly no gradient on "
+        "held-out text, which for a smooth nonlinearity takes an underflow. At the worst of three learning "
+        f"rates, the share that is dead is {worst('dead')}. The share that never fires is "
+        f"{worst('never_fire')}.",
     ]
     return Claim("Few neurons fire, and only ReLU lets them die", tests, text, ["firing", "twins"])
 

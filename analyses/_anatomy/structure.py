@@ -31,9 +31,9 @@ def three_steps(study: Study, models: Models) -> Claim:
     loud, quiet = (np.linalg.norm(stage["activation"][part] @ values[part]) for part in (fires, ~fires))
     sizes = [len(stage[name]) for name in ("input", "expansion", "contraction")]
     tests = {
-        "it widens and then returns to its width": sizes[1] > sizes[0] == sizes[2],
+        "the vector widens and then returns to its width": sizes[1] > sizes[0] == sizes[2],
         "under a quarter of the neurons fire": fires.mean() < 0.25,
-        "those that fire write more than all the others": loud > quiet,
+        "the neurons that fire write more than all the others": loud > quiet,
     }
     text = (
         f"In {SENTENCE}, layer {layer} of {short(CHINESE)} takes the {sizes[0]:,} numbers of "
@@ -62,8 +62,8 @@ def positions_alone(study: Study, models: Models) -> Claim:
     study.run.figure("positions", draw_positions(moved, sentence.tokens))
     others = {name: change[:, ~np.eye(count, dtype=bool)] for name, change in moved.items()}
     tests = {
-        "no FFN moves another position": others["FFN"].max() < 1e-5,
-        "every attention does": others["Attention"].max(1).min() > 1e-3,
+        "no FFN affects another position": others["FFN"].max() < 1e-5,
+        "every attention layer affects other positions": others["Attention"].max(1).min() > 1e-3,
     }
     text = (
         f"Noise was added to a sub-layer's input at one position of {SENTENCE}, for each position and "
@@ -71,7 +71,7 @@ def positions_alone(study: Study, models: Models) -> Claim:
         f"of its norm on average, and elsewhere by at most {others['FFN'].max():.1g}. Attention's output at "
         f"the other positions moved by {others['Attention'].mean():.1%} on average."
     )
-    return Claim("It treats each position alone, and attention doesn't", tests, [text], ["positions"])
+    return Claim("An FFN treats each position alone", tests, [text], ["positions"])
 
 
 @themed
@@ -108,8 +108,10 @@ def parameters(study: Study, models: Models) -> Claim:
         f"The FFN holds {block.min():.0%} to {block.max():.0%} of a block's parameters in these {len(table)} "
         f"models. Once the embeddings are counted it holds {whole.min():.0%} to {whole.max():.0%}."
     )
-    tests = {"over half of a block in every model": block.min() > 0.5}
-    return Claim("It holds most of a block's parameters", tests, [text], ["parameters", "parameter_counts"])
+    tests = {"the FFN is over half of a block in every model": block.min() > 0.5}
+    return Claim(
+        "An FFN holds most of a block's parameters", tests, [text], ["parameters", "parameter_counts"]
+    )
 
 
 @themed

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pandas as pd
+from _wording import spread
 
 import ffnmem
 from _editing.inputs import CORPUS_TOKENS
@@ -29,8 +30,7 @@ KINDS = {"rewrite": "Edited prompt", "paraphrase": "Paraphrases", "neighbor": "N
 
 
 def span(value: float, low: float, high: float, digits: int = 1) -> str:
-    known = pd.notna(low) and low < high
-    return f"{value:.{digits}f}" + (f" ({low:.{digits}f} to {high:.{digits}f})" if known else "")
+    return spread({"mean": value, "low": low, "high": high}, f".{digits}f")
 
 
 def after(summary: pd.DataFrame, measure: str, digits: int = 1) -> str:
@@ -66,7 +66,7 @@ def opening(run: ffnmem.Run, found: Found) -> tuple[list[str], Section]:
     ways = {"Earlier keys preserved (after=)": curve, "Plain stacking": stacking}
     curves = pd.concat(ways, names=["method"]).reset_index("method").reset_index(drop=True)
     title = "CounterFact edits of gpt2-medium that hold, with 95% intervals"
-    run.figure("retention", ffnmem.plot.edit_retention, curves, by="method", title=title)
+    run.figure("retention", ffnmem.plot.edit_retention, curves, hue="method", title=title)
     lasting, change = value(many, "efficacy_generated") >= 90, found["neighborhood_change"]
     end = stacking.iloc[-1]
     same = curve.iloc[(curve["edits"] - end["edits"]).abs().argmin()]

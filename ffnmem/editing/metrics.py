@@ -8,6 +8,7 @@ from jaxtyping import Float
 from numpy import ndarray
 
 from ffnmem.statistics import interval
+from ffnmem.validation import first_few
 
 # The measure that each kind of prompt gives its name to.
 _NAMES = {"rewrite": "efficacy", "paraphrase": "paraphrase", "neighbor": "neighborhood"}
@@ -85,12 +86,8 @@ class Evaluation:
             "Earlier edits that were lost": self.lost,
             "Neighbours that were harmed": self.harmed["prompt"].tolist(),
         }
-        notes = [f"{what}: {_some(names)}" for what, names in named.items() if names]
+        notes = [f"{what}: {first_few(names, 10)}" for what, names in named.items() if names]
         return "\n".join([self.summary.round(3).to_string(index=False), *notes])
-
-
-def _some(names: list[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _harmonic(means: Float[ndarray, "*sample measure"]) -> Float[ndarray, "*sample"]:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import cycle, islice
 
 from ffnmem.facts.fact import Fact, Facts
-from ffnmem.facts.load import load_facts
 from ffnmem.facts.rewrite import Rewrite
-from ffnmem.localise.controls import Pool, control_facts, script_of
+from ffnmem.localise.controls import Pool, bundled_like, control_facts
 from ffnmem.localise.peers import peers
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import encode_fact, first_prompt
@@ -28,9 +27,7 @@ class Neighbors:
     ) -> None:
         self.model, self._held_out = model, held_out
         self.edited = {rewrite.fact.subject for rewrite in rewrites} - {None}
-        if controls is None:
-            scripts = sorted({script_of(rewrite.fact) for rewrite in rewrites})
-            controls = [fact for script in scripts for fact in load_facts("bundled", language=script)]
+        controls = bundled_like(rewrite.fact for rewrite in rewrites) if controls is None else controls
         usable = [
             fact
             for fact in control_facts([], controls)

@@ -41,10 +41,13 @@ def control_facts(facts: Sequence[Fact], controls: Facts | None) -> list[Fact]:
     if controls is not None:
         return list(dict.fromkeys(as_facts(controls)))
     own = {fact.id: fact for fact in facts}
-    bundled = (
-        f for script in sorted(set(map(script_of, facts))) for f in load_facts("bundled", language=script)
-    )
-    return [*own.values(), *(fact for fact in bundled if fact.id not in own)]
+    return [*own.values(), *(fact for fact in bundled_like(facts) if fact.id not in own)]
+
+
+def bundled_like(facts: Iterable[Fact]) -> list[Fact]:
+    """The bundled facts in these facts' scripts."""
+    scripts = sorted(set(map(script_of, facts)))
+    return [fact for script in scripts for fact in load_facts("bundled", language=script)]
 
 
 def settle_controls(model: Model, arguments: Arguments) -> dict[str, Any]:

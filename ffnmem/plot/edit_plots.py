@@ -123,21 +123,21 @@ def edit_scores(
 def edit_retention(
     table: pd.DataFrame,
     *,
-    by: str | None = None,
+    hue: str | None = None,
     title: str = "Edits that hold, with 95% intervals",
     ax: Axes | None = None,
 ) -> Axes:
-    """The percent of all edits so far that hold after each batch, with a curve for each value of `by`."""
-    table = rows_of(table, "a retention table", "edits", "mean", "low", "high", *([by] if by else []))
+    """The percent of all edits so far that hold after each batch, with a curve for each value of `hue`."""
+    table = rows_of(table, "a retention table", "edits", "mean", "low", "high", *([hue] if hue else []))
     ax = axes(ax, size=(7.2, 3.8))
-    for number, (label, rows) in enumerate(table.groupby(table[by] if by else lambda _: "", sort=False)):
+    for number, (label, rows) in enumerate(table.groupby(table[hue] if hue else lambda _: "", sort=False)):
         colour = PALETTE[number % len(PALETTE)]
         ax.plot(rows["edits"], rows["mean"], marker="o", markersize=3, color=colour, label=str(label))
         ax.fill_between(rows["edits"], rows["low"], rows["high"], color=colour, alpha=0.2, linewidth=0)
     ax.set(xlim=(0, None), ylim=(-2, 104), title=title)
     ax.set(xlabel="Edits made so far", ylabel="Percent with the new answer on top")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if by:
+    if hue:
         ax.legend(loc="lower left")
     ax.grid(axis="y")
     return ax

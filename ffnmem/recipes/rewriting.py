@@ -28,7 +28,7 @@ from ffnmem.runs import ledger, source, store
 from ffnmem.runs.keys import digest
 from ffnmem.runs.run import Run
 from ffnmem.statistics import interval
-from ffnmem.validation import check_count
+from ffnmem.validation import check_count, first_few, usable
 
 EDIT_FILE = "edit.safetensors"
 _GENERATED = ("efficacy_generated", "paraphrase_generated", "neighborhood_generated", "spillover")
@@ -151,21 +151,13 @@ def _evaluate(model: Model, rewrites: list[Rewrite], *, made: Edit, controls: Fa
 
 
 def _usable(model: Model, rewrites: list[Rewrite]) -> tuple[list[Rewrite], list[str]]:
-    """One rewrite that the model can't take shouldn't stop thousands."""
-    usable, reasons = [], []
+    def check(rewrite: Rewrite) -> None:
+        write_at(prompt := first_prompt(model, rewrite.new_fact))
+        check_subject(model, prompt)
+        encode_fact(model, rewrite.fact)
+
     fetch_replies(model, (fact for rewrite in rewrites for fact in (rewrite.fact, rewrite.new_fact)))
-    for rewrite in rewrites:
-        try:
-            write_at(prompt := first_prompt(model, rewrite.new_fact))
-            check_subject(model, prompt)
-            encode_fact(model, rewrite.fact)
-            usable.append(rewrite)
-        except ValueError as error:
-            reasons.append(str(error))
-    if not usable:
-        raise ValueError(f"{model.name} can take none of the rewrites. {reasons[0]}")
-    left_out = f"{len(reasons):,} of {len(rewrites):,} rewrites were left out. The first: "
-    return usable, [left_out + reason for reason in reasons[:1]]
+    return usable(rewrites, check, "rewrites")
 
 
 def _save(made: Edit, run: Run) -> None:
@@ -203,18 +195,15 @@ def _findings(model: Model, found: Evaluation) -> list[str]:
         bounds = f"{row['low']:.0f} to {row['high']:.0f}; " if row["high"] > row["low"] else ""
         return f"{row['after']:.0f}% ({bounds}{row['before']:.0f}% before)"
 
-    def some(names: Sequence[str]) -> str:
-        return ", ".join(names[:3]) + (", and others." if names[3:] else ".")
-
     count, neighbors = summary.loc["efficacy", "n"], (found.prompts["kind"] == "neighbor").sum()
     findings = [
         f"{model.name} now generates the new answer for {count - len(found.failed):,} of {count:,} rewrites."
     ]
     if found.failed:
-        findings.append(f"It doesn't for {some(found.failed)}")
+        findings.append(f"It doesn't for {first_few(found.failed, 3)}.")
     if "retention" in summary.index:
         lost = f"{len(found.lost):,} of {summary.loc['retention', 'n']:,} earlier edits were lost"
-        findings.append(f"{lost}: {some(found.lost)}" if found.lost else f"{lost}.")
+        findings.append(f"{lost}: {first_few(found.lost, 3)}." if found.lost else f"{lost}.")
     if summary.loc["paraphrase", "n"]:
         findings.append(
             f"On unseen wordings it generates the new answer for {share('paraphrase_generated')}."

@@ -1,6 +1,7 @@
 """`study`: the standard pipeline over many facts."""
 
 import os
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ffnmem.runs.run import Run
 from ffnmem.splitting import seed_for
 from ffnmem.statistics import mean_by_role
 from ffnmem.tracing.causal_trace import trace
-from ffnmem.validation import check_count
+from ffnmem.validation import check_count, usable
 
 MOST_TRACED = 40
 
@@ -33,7 +34,7 @@ def study(
         check_count("k", k)
     run = run if isinstance(run, Run) else Run(run)
     given = list(dict.fromkeys(as_facts(facts)))
-    facts, refusals = _usable(model, given)
+    facts, refusals = usable(given, partial(_check, model), "facts")
     table = run.table("known", knows, model, facts)
     chosen = set(table.loc[table["known"] & ~table["copyable"], "fact"])
     known = [fact for fact in facts if fact.id in chosen]
@@ -68,24 +69,10 @@ def study(
     return findings
 
 
-def _usable(model: Model, facts: list[Fact]) -> tuple[list[Fact], list[str]]:
-    """The facts that the model can take, and a note on the rest, which shouldn't stop a large study."""
-    usable, reasons = [], []
-    for fact in facts:
-        try:
-            check_subject(model, first_prompt(model, fact))
-            for prompt in encode_fact(model, fact):
-                led_in(model, prompt, 2)  # the longest lead-in must fit too
-            usable.append(fact)
-        except ValueError as error:
-            reasons.append(str(error))
-    if not usable:
-        raise ValueError(f"{model.name} can take none of the facts. {reasons[0]}")
-    note = [
-        f"{len(reasons):,} more were left out because the model can't take them. The first: {r}"
-        for r in reasons[:1]
-    ]
-    return usable, note
+def _check(model: Model, fact: Fact) -> None:
+    check_subject(model, first_prompt(model, fact))
+    for prompt in encode_fact(model, fact):
+        led_in(model, prompt, 2)  # the longest lead-in must fit too
 
 
 def _traced(model: Model, facts: list[Fact], run: Run, seed: int) -> list[Section]:

@@ -24,10 +24,11 @@ POOL, VALUES_A_FACT, GENERATED = 200, 20, 16
 
 @dataclass(frozen=True)
 class Verb:
-    """`many` is the number of facts that counts as many."""
+    """`many` facts count as many. An `uneven` verb takes longer on some facts than on others."""
 
     call: Callable[[list[Fact]], Any]
     many: int = 64
+    uneven: bool = False
 
 
 def distinct_facts(count: int) -> list[Fact]:
@@ -132,7 +133,7 @@ def _verbs(model: Model) -> dict[str, Verb]:
         "locate": on_facts(ffnmem.locate, 8),
         "locate, transplant": on_facts(ffnmem.locate, 4, method="transplant"),
         "ffn_share": on_facts(ffnmem.ffn_share, 4),
-        "verify": on_facts(ffnmem.verify, 2),
+        "verify": Verb(partial(ffnmem.verify, model), 2, uneven=True),
         "circuit": Verb(lambda facts: [ffnmem.circuit(model, fact) for fact in facts], 2),
         "experts": on_facts(ffnmem.experts, 8),
         "hidden_states": Verb(partial(ffnmem.hidden_states, model)),
@@ -159,5 +160,5 @@ def _verbs(model: Model) -> dict[str, Verb]:
         "edit, memit": editing("memit", 8),
         "edit, neurons": editing("neurons", 2),
         "evaluate_edit": Verb(lambda facts: ffnmem.evaluate_edit(model, erased, rewrites(facts))),
-        "study": Verb(study, 4),
+        "study": Verb(study, 4, uneven=True),
     }

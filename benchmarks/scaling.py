@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 from _timing import measured
 from _verbs import distinct_facts, from_command_line
 
@@ -12,9 +13,10 @@ def main() -> None:
     for name, verb in verbs.items():
         usual = max(1, verb.many // 4)
         verb.call(distinct_facts(1))
-        (_, quick, small), (_, slow, large) = (
-            measured(partial(verb.call, distinct_facts(count))) for count in (usual, 10 * usual)
-        )
+        facts = distinct_facts(10 * usual)
+        tenths = [facts[start : start + usual] for start in range(0, len(facts), usual)]
+        few = [measured(partial(verb.call, own))[1:] for own in (tenths if verb.uneven else tenths[:1])]
+        (quick, small), (_, slow, large) = np.mean(few, 0), measured(partial(verb.call, facts))
         sizes = f"{usual} → {10 * usual} | {quick:.2f} → {slow:.2f} | {slow / quick:.1f}×"
         print(f"| `{name}` | {sizes} | {small / 1e6:.0f} → {large / 1e6:.0f} |", flush=True)
 

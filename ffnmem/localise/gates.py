@@ -1,7 +1,7 @@
 """Gradients in gates: one gate a unit, shared by all of a prompt's positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ffnmem.engine.batches import batches
+from ffnmem.engine.batches import Batch, batches
 from ffnmem.engine.memory import room_for
 from ffnmem.engine.reading import by_site, every_layer
 from ffnmem.engine.variants import SITES, Outcome, Variant, change_units
@@ -53,26 +53,29 @@ def near_subject(model: Model, prompt: Passage) -> range:
 
 def gates(model: Model, asked: Sequence[tuple[Prompt, Pairs, Site]]) -> list[Gates]:
     """The gates of the neurons and of attention's channels in each prompt, with some units zeroed."""
-    waiting, sites, found = iter(asked), list(SITES.values()), []
-    for batch in batches(
-        model, [prompt for prompt, *_ in asked], "Taking gradients", read=partial(near_subject, model)
-    ):
-        variants = []
-        for prompt, units, site in islice(waiting, len(batch.prompts)):
-            near = near_subject(model, prompt)
-            variants.append(
-                Variant(prompt, change_units(units, near, site=site), every_layer(model, near, *sites))
-            )
-        outcomes = batch.run(variants, gradient=True)
-        sums = [
-            _sums(model, prompt, outcome) for prompt, outcome in zip(batch.prompts, outcomes, strict=True)
-        ]
-        on_cpu = {site: torch.stack([own[site] for own in sums]).cpu() for site in sites}
-        for number, outcome in enumerate(outcomes):
-            found.append(
-                Gates(outcome.prob, *({s: x[number, n].clone() for s, x in on_cpu.items()} for n in (0, 1)))
-            )
-    return found
+    waiting, prompts = iter(asked), [prompt for prompt, *_ in asked]
+    return [
+        own
+        for batch in batches(model, prompts, "Taking gradients", read=partial(near_subject, model))
+        for own in _batch_gates(batch, islice(waiting, len(batch.prompts)))
+    ]
+
+
+def _batch_gates(batch: Batch[Prompt], asked: Iterable[tuple[Prompt, Pairs, Site]]) -> list[Gates]:
+    """A function of its own, so that a batch's activations are freed before the next one runs."""
+    model, sites, variants = batch.model, list(SITES.values()), []
+    for prompt, units, site in asked:
+        near = near_subject(model, prompt)
+        variants.append(
+            Variant(prompt, change_units(units, near, site=site), every_layer(model, near, *sites))
+        )
+    outcomes = batch.run(variants, gradient=True)
+    sums = [_sums(model, prompt, outcome) for prompt, outcome in zip(batch.prompts, outcomes, strict=True)]
+    on_cpu = {site: torch.stack([own[site] for own in sums]).cpu() for site in sites}
+    return [
+        Gates(outcome.prob, *({site: x[number, n].clone() for site, x in on_cpu.items()} for n in (0, 1)))
+        for number, outcome in enumerate(outcomes)
+    ]
 
 
 def _sums(model: Model, prompt: Prompt, outcome: Outcome) -> dict[Site, Float[Tensor, "2 layer unit"]]:

@@ -228,7 +228,9 @@ def _predicts(values: pd.DataFrame, raised: Float[Tensor, "neuron vocabulary"]) 
     ids = torch.tensor(values.loc[values["direction"] == "promoted", "token_id"].to_numpy()).view(
         len(raised), -1
     )
-    ahead = (raised[:, None] >= raised.gather(1, ids)[..., None]).float().mean((1, 2))
+    ahead = torch.stack(
+        [(row >= row[own, None]).float().mean() for row, own in zip(raised, ids, strict=True)]
+    )
     return (ahead <= _PREDICTED).numpy()
 
 

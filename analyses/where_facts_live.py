@@ -31,6 +31,12 @@ OWNERS = {
     "undecided": "the tests could not decide",
     "unknown to the model": "the model turned out not to know the fact",
 }
+TESTS = (
+    "The figure's rows ask whether the model knows the fact; whether the FFNs at the subject carry it; "
+    "whether they hold more than the subject's name; whether a few neurons carry it; whether the neurons "
+    "that erase it are its own; and whether a few heads take it to the answer. The first three decide the "
+    "verdict."
+)
 METHOD = (
     "Each model was asked about a sample of the bundled facts, which are model-written. Those that it "
     "knows and can't copy from the prompt went through ffnmem.verify, with 19 random sets of neurons as a "
@@ -117,10 +123,11 @@ def main(study: Study) -> None:
         'When a model knows a fact such as "The capital of France is Paris", is that fact stored in its FFN '
         f"weights? We put {total} facts that {len(MODELS)} models know through six tests. The main one swaps "
         "the FFNs' outputs at the subject, France, with those of another subject, such as Germany.",
-        f"{most}. For {yes['in_ffn']} of the {total} facts, that swap moves over half of the answer. For "
-        f"{whole['yes'].sum()}, some of the neurons also move the answer without changing which subject the "
-        "model thinks it has read, so they hold more than a name. The verdict is no for "
-        f"{whole['no'].sum() or 'none'}, and the tests leave the rest open.",
+        f"{most}. For {yes['in_ffn']} of the {total} facts, that swap moves over half of the margin between "
+        f"the two subjects' answers, in log-probability. For {whole['yes'].sum()} of those, some of the "
+        "neurons also move the answer without changing which subject the model thinks it has read, so they "
+        f"hold more than a name. The verdict is no for {whole['no'].sum() or 'none'}, and the tests leave "
+        "the rest open.",
     ]
     few = (
         f"For {yes['few_neurons']} facts, at most 0.5% of the model's neurons carry half of the answer into "
@@ -128,14 +135,15 @@ def main(study: Study) -> None:
         "of that. The table has medians over facts, on wordings and subjects that chose no neurons. A share "
         "above 1 means that the answer became likelier than it is in its own prompt."
     )
-    counts = labels["label"].value_counts()
+    counts, shared = labels["label"].value_counts(), tally.groupby("question")["no"].sum()["own_neurons"]
     owners = [
         "We searched for neurons whose removal erases the fact and spares related ones, and then checked "
-        "what else their removal harms.",
+        f"what else their removal harms. For {shared} facts it surely harms some related facts too. The "
+        "counts below name the kind that is harmed most, which is harder to decide.",
         " ".join(f"For {count} of the facts, {OWNERS[str(label)]}." for label, count in counts.items()),
     ]
     sections = [
-        Section("The six tests", (), ["questions", "stored", "answers"]),
+        Section("The six tests", TESTS, ["questions", "stored", "answers"]),
         Section("How many neurons does it take?", few, "medians"),
         Section("Does a fact have neurons of its own?", owners, "labels"),
         Section("Method", METHOD),

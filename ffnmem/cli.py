@@ -19,7 +19,7 @@ CHINESE_MODEL, OTHER_MODEL = "google-bert/bert-base-chinese", "openai-community/
 DATASET_TEXTS = 2000
 
 Device = Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="a GPU if there is one")]
-Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16.", show_default="fp32")]
+Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16.", show_default="fp32 up to 2B parameters")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
 Seed = Annotated[int, Option(help="Seed of every random choice.")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, such as gbk.", show_default="detected")]

@@ -1,8 +1,9 @@
 """How a verb's input splits into chunks, and how the chunks' results merge.
 
-`Run` calls a verb whole, unless the verb is declared with `@splits(...)`. A bare `@splits()` says that it
-treats each fact alone, so `Run` may call it on consecutive pieces of its second argument and concatenate the
-tables. The declaration changes nothing about a direct call.
+A verb is a function that takes a model as its first argument and returns tables, such as `score` or `verify`.
+`Run` calls a verb once on its whole input, unless the verb is declared with `@splits(...)`. A bare
+`@splits()` says that the verb treats each fact independently, so `Run` may call it on consecutive pieces of
+its second argument and concatenate the tables. The declaration changes nothing about a direct call.
 
 A result is a table, or a dict or dataclass of tables whose other values are plain JSON. A property that is
 computed from a dataclass's tables, such as a summary, needs no merging.
@@ -94,7 +95,8 @@ class Splitting:
     over: The argument to split; by default the second. A chunk of a table is some of its rows, and a chunk
         of any other iterable is a list.
     whole: Never split. This is the rule for a verb with no declaration.
-    fewest: A chunk holds at least this many items, unless workers would stand idle: they share work.
+    fewest: A chunk holds at least this many items, because the items of a chunk share computation. Chunks
+        are smaller only if workers would otherwise stand idle.
     together: Items with equal `together(item)` share a chunk, such as the facts of one relation. Items keep
         their order, so input that is sorted by this key splits best.
     together_if: `together` holds only if `together_if(arguments)`.

@@ -27,11 +27,12 @@ _EXPECTED = (
 
 @dataclass(frozen=True)
 class Units:
-    """Units of one kind, in order: a set for each of `facts` or, if there are none, one set for any fact.
+    """An ordered set of neurons or of heads for each of `facts`. With no `facts`, one set serves every fact.
 
-    `rows` holds an int64 triple for each unit: the number of its fact, its layer, and its place there.
-    A mixture's places run through all the experts of a layer, which takes a model to work out. Until then
-    `experts` holds each unit's expert, and its place is within that expert. `placed` units need no such step.
+    `rows` holds three int64 numbers for each unit: the index of its fact, its layer, and its place, which is
+    its index within the layer. In a mixture of experts, places are numbered through all the layer's experts,
+    which can't be done without the model. Until `checked` has been called, `experts` therefore holds each
+    unit's expert, and the place is the index within that expert. `placed` is True once the places are final.
     """
 
     kind: Kind
@@ -47,7 +48,11 @@ class Units:
 
     @classmethod
     def parse(cls, given: "Neurons") -> "Units":
-        """A table has a set for each fact if it names several, counting those for which a verb found none."""
+        """Read a table, or a list of (layer, neuron) pairs or (layer, expert, neuron) triples.
+
+        A table that names several facts gives one set for each. Facts that `for_facts` has recorded as having
+        no rows count as named.
+        """
         if isinstance(given, Units):
             return given
         kind: Kind = "head" if isinstance(given, pd.DataFrame) and "head" in given else "neuron"

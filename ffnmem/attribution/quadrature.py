@@ -14,7 +14,8 @@ _LEFT_SUM_SHARE, _LOOSEST = 0.6, 0.015
 _NARROWEST_PANEL, _MOST_PANELS_A_LAYER = 2**-16, 32
 # Measured on BERT and GPT-2: a rule's error as a share of its distance from the rule of one point fewer.
 _TRAPEZOID_SHARE, _SIMPSON_SHARE = 0.25, 0.1
-# A gap is a sum over all neurons, so it overstates the length of the error.
+# A gap is the difference between the change in p and the sum of the scores. Being a sum over all neurons, it
+# overstates the Euclidean norm of the scores' errors, so only this share of it counts.
 _GAP_SHARE = 0.4
 # A panel this many times over the allowed error will need two rounds, and a round costs a pass.
 _FAR = 5

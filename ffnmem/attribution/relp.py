@@ -8,9 +8,10 @@ from ffnmem.model.prompts import Prompt
 
 
 def relp(batch: Batch[Prompt], request: Request) -> list[Scores]:
-    """a · ∂ log p / ∂a, in nats, with another backward pass.
+    """a · ∂ log p / ∂a, in nats, with the backward pass of layer-wise relevance propagation.
 
-    It holds each norm's scale and each nonlinearity's gain f(x)/x, and gives each side of a gate half.
+    That backward pass treats each norm's scale and each nonlinearity's gain f(x)/x as constants. In a gated
+    FFN, each of the two factors of the product gets half of the gradient.
     """
     with relevance_rules(batch.model):
         return gradient(batch, request)

@@ -17,8 +17,9 @@ FEWEST_CANDIDATES = 200
 def verified(batch: Batch[Prompt], request: Request) -> list[Scores]:
     """The exact fall in log-probability, in nats, when the neuron alone is zeroed.
 
-    Candidates are the best by gradient × activation, which is returned as `estimate`. That can have even the
-    wrong sign for a large activation, so a quarter of them are the largest by |a| × the layer's RMS gradient.
+    Only candidate neurons are measured. Most are the best by gradient × activation, which is returned as
+    `estimate`. For a large activation this estimate can even have the wrong sign, so a quarter of the
+    candidates are instead the neurons with the largest |a| × the layer's RMS gradient.
     """
     screens, chosen = [], []
     for prompt, outcome in zip(batch.prompts, slopes(batch, request, keep=True), strict=True):

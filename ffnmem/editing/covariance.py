@@ -30,9 +30,11 @@ _SENTENCE_START = re.compile(r"(?:^|(?<=[.!?] ))[A-Z]\w* \w+|(?:^|(?<=[。！？
 
 
 class Ordinary:
-    """The first `tokens` tokens of a corpus, or of text that the model samples, and statistics on them.
+    """Ordinary text, on which an edit should change little, and the statistics of the activations on it.
 
-    It belongs to the weights that the model has when it is made. All that it computes is cached on disk.
+    The text is the first `tokens` tokens of `corpus`, or is sampled from the model if there is no corpus. An
+    instance is valid only for the weights that the model has when the instance is made. The samples and
+    statistics are cached on disk.
     """
 
     def __init__(self, model: Model, corpus: Corpus | None, tokens: int | None = None) -> None:
@@ -68,10 +70,11 @@ class Ordinary:
         return [self._shrunk(mean, some) for mean in means]
 
     def _shrunk(self, diagonal: Float[Tensor, " neuron"], texts: list[Passage]) -> Float[Tensor, " neuron"]:
-        """Raise the diagonal, the more the less text there is: unseen directions must not look free to use.
+        """Regularise the second moment's diagonal, more strongly when there is less text.
 
-        Each entry also grows by a share of itself, which keeps the factorisation sound in fp32 beside the
-        few neurons whose activations dwarf all others.
+        Without this, a direction that the text happens not to use would look free for an edit to change. Each
+        entry also grows by a small share of itself, which keeps the Cholesky factorisation stable in fp32
+        despite the few neurons whose activations dwarf all others.
         """
         share = _SHRINKAGE * len(diagonal) / (len(diagonal) + sum(map(len, texts)))
         typical = diagonal.clamp(max=diagonal.quantile(0.99)).mean().clamp(min=1e-12)

@@ -34,7 +34,9 @@ _PARTS = ("neurons", "keys", "values", "activations")
 class Update:
     """One layer's change: `keys @ values` is added to the values of `neurons`. On the CPU, in fp32.
 
-    `activations` holds the key that each rank-one term was solved for, which later edits must leave alone.
+    The change is a sum of rank-one terms, each a column of `keys` times a row of `values`. For each term,
+    `activations` holds the neurons' activations at the subject that the term was solved for. Later edits must
+    preserve the layer's output for these activations.
     """
 
     neurons: Int[Tensor, " neuron"]
@@ -68,11 +70,12 @@ class Update:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Edit(Intervention):
-    """A low-rank change of some layers' values, for the weights with the hash `weights_hash` alone.
+    """A low-rank change of some layers' values. It applies only to the weights with the hash `weights_hash`.
 
-    `rewrites` are all that it holds, oldest first, and `subjects` names the subject of each rank-one term.
-    `failed` holds the ids of the facts whose new answer is not the top answer, even on their own prompt.
-    `taken` holds the ids of those that had taken in an earlier edit, which this one continues.
+    `rewrites` lists every rewrite in the edit, oldest first, and `subjects` names the subject of each
+    rank-one term. `failed` holds the ids of the facts whose new answer is not the top answer, even on their
+    own prompt. If this edit continues an earlier one, `taken` holds the ids of the earlier facts that were
+    once edited successfully.
     """
 
     method: str
@@ -96,7 +99,7 @@ class Edit(Intervention):
 
     @property
     def lost(self) -> tuple[str, ...]:
-        """The ids of the earlier facts that had taken, and no longer do."""
+        """The ids of the facts that an earlier edit rewrote successfully, and that fail under this edit."""
         return tuple(name for name in self.failed if name in self.taken)
 
     def fingerprint(self) -> str:

@@ -55,12 +55,14 @@ def evaluate_edit(
 ) -> Evaluation:
     """Compare what the model says before and after the edit: on rewrites, neighbours and other text.
 
-    `rewrites` defaults to all that the edit holds. Those that it holds beside them are scored again on their
-    own prompts. A rewrite with no paraphrases or no neighbours gets some from `controls`, by default the
-    bundled facts, out of the half that no edit preserves.
+    `rewrites` defaults to all the edit's rewrites. If only some are given, the edit's other rewrites are
+    scored too, but only on their own prompts. A rewrite with no paraphrases or no neighbours gets some from
+    `controls`, by default the bundled facts. These come from the held-out half of the controls, which ROME
+    and MEMIT never use.
 
-    `corpus` defaults to the package's own text in the rewrites' languages. `generate` is how many tokens a
-    causal model writes for `texts`; a masked one fills in the answer. With 0 that table is empty.
+    The loss is measured on `corpus`, by default the package's own text in the rewrites' languages. `generate`
+    is how many tokens a causal model writes for the table `texts`; a masked model fills in the answer. With
+    `generate=0` that table is empty.
     """
     if not isinstance(edit, Edit):
         raise ValueError(f"Expected an Edit, as edit and erase return, not {edit!r:.80}.")

@@ -1,4 +1,9 @@
-"""Keys: the neurons' activations where an edit writes, and where it must not."""
+"""Read keys: the neurons' activations at the positions that an edit must change or must preserve.
+
+As in ROME, a key here is the whole vector of a layer's activations at one position, and not a neuron's input
+weights. Spared keys come from other subjects, and context keys from the other tokens of the edited prompts.
+An edit should leave the layer's output unchanged for both kinds.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +25,11 @@ from ffnmem.model.prompts import Passage, Prompt, encode_fact
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """Some `positions` of a prompt, while each layer's FFN output has its shift there."""
+    """A request for the keys at some `positions` of a prompt.
+
+    If `shifts` is given, its rows are added to the edited layers' FFN outputs at those positions during the
+    pass.
+    """
 
     prompt: Prompt
     positions: Sequence[int]
@@ -58,9 +67,10 @@ def read_keys(
 def spared_readings(
     neighbors: Neighbors, lesson: Lesson, lookalikes: Sequence[str], most: int
 ) -> list[Reading]:
-    """At most `most` of the lesson's prompts, asked of the controls' subjects and of the look-alikes.
+    """At most `most` readings for spared keys: the lesson's prompts with other subjects filled in.
 
-    A control is asked in the edited wording and in another. The look-alikes alternate between the two.
+    Each subject from the controls is put in the edited wording and in one other wording. The look-alike
+    subjects alternate between the edited wording and other wordings.
     """
     bare = lesson.prompts[0]
     fact, model = bare.alone, neighbors.model
@@ -80,7 +90,10 @@ def spared_readings(
 
 
 def context_readings(model: Model, prompts: Sequence[Prompt], most: int) -> list[Reading]:
-    """The prompts' other positions, up to `most` in all. Other subjects' prompts share those words."""
+    """Readings for up to `most` context keys, at the prompts' positions where the edit doesn't write.
+
+    Prompts about other subjects contain the same words, so the edit must not change these positions.
+    """
     readings = []
     seen: set[object] = set()
     for prompt in prompts:

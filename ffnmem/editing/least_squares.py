@@ -1,4 +1,4 @@
-"""The least harmful change of values that gives each key its target, and leaves earlier keys theirs."""
+"""The change of values that gives each key its target, at the least cost to ordinary text and other keys."""
 
 import torch
 from jaxtyping import Float
@@ -11,8 +11,8 @@ from ffnmem.model.kernels import linear
 # Each of these is the ridge term of one kind of key, as a share of the key's own weight kᵢ C⁻¹kᵢᵀ.
 # Keeps the system solvable when two keys are equal, and is too small to matter otherwise.
 _JITTER = 1e-4
-# An earlier key keeps about this share of what would reach it, and a spared key and a context key these.
-# None at all would cost too much elsewhere.
+# For the keys of earlier edits, spared keys and context keys (see `keys.py`), in that order. About this share
+# of the new edit's effect on such a key remains. Removing the whole effect would disturb other text too much.
 _EARLIER, _SPARED, _CONTEXT = 0.01, 0.05, 0.25
 # The cosine above which the layer takes two subjects for one. Parting them would only amplify noise.
 _SAME = 0.97
@@ -61,9 +61,10 @@ def extended(
     directions: Float[Tensor, "neuron key"],
     targets: Float[Tensor, "key model"],
 ) -> Update:
-    """One step of recursive least squares: the earlier directions lose what reached the new keys from them.
+    """Add new rank-one terms to an earlier update, by one step of recursive least squares.
 
-    Each rank-one term thus stays one key's own target, and leaving it out takes that fact's edit back.
+    The earlier terms' directions are corrected to cancel their effect on the new keys. Each term's value thus
+    stays the target of one key, so that dropping a term undoes that fact's edit.
     """
     if earlier is not None:
         assert earlier.activations is not None

@@ -29,11 +29,13 @@ class Lookalikes:
         ]
 
     def of(self, prompt: Prompt, count: int) -> list[str]:
-        """Up to `count` names that share an ending with the subject. Three kinds take turns.
+        """Up to `count` invented names that resemble the subject, made in three ways in turn.
 
-        The ending follows the start of another name, or tokens that are similar to the subject's own. Or else
-        one whole word is replaced by a similar one. The endings are the last token, and each longer one that
-        starts a word or a Chinese character. A subject of one token has only the similar tokens themselves.
+        The first way puts the start of a bundled subject before an ending of this subject. The second
+        replaces the tokens before the ending by tokens with similar embeddings. The third replaces one
+        one-token word by a similar token. An ending is the subject's last token, or a longer suffix that
+        starts at a word or a Chinese character. For a subject of one token, the names are just the similar
+        tokens.
         """
         ids, subject = [prompt.ids[position] for position in prompt.last_mention], str(prompt.fact.subject)
         last = len(ids) - 1

@@ -53,20 +53,29 @@ def edit(
 ) -> Edit:
     """One `Edit` that gives all the facts their new answers. The model is left as it was.
 
-    With `after`, an earlier edit of this model, the result holds that edit's facts too, and by default has
-    its method and layers. A fact that it already holds gets its new answer in place of the earlier one.
+    The method `"rome"`, the default, writes to one layer, with rank one for each subject. `"memit"` spreads
+    the facts over several layers. `"neurons"` optimises only the values of `neurons`, by default the `k` that
+    `locate` finds for each fact. `"swap"` is Dai et al.'s baseline, which moves those values from the old
+    answer's embedding towards the new answer's. `layers` says which layers to write to, or for the last two
+    methods, which layers' neurons to use.
 
-    `"rome"`, the default, writes to one layer, with rank one for each subject, and
-    `"memit"` spreads facts over several.
-    `"neurons"` optimises only the values of `neurons`, by default the `k` that `locate` finds for each fact,
-    and `"swap"` is Dai et al.'s baseline for it. `layers` says where to write, or which neurons to keep.
+    With `after`, an earlier edit of this model, the result holds the earlier edit's facts too, and by default
+    has the same method and layers. A fact that is rewritten again gets its new answer in place of the earlier
+    one.
 
-    The edit avoids the directions that the first `corpus_tokens` tokens of `corpus` use. With no corpus a
-    causal model samples its own. Only a fact's first usable prompt is learnt from. Look-alike subjects are
-    spared, and so are half of the related subjects in `controls`, by default the bundled facts.
+    The edit is trained only on each fact's first usable prompt. Except with `"swap"`, it is regularised to
+    change little on the first `corpus_tokens` tokens of `corpus`. With no corpus, a causal model samples its
+    own text. ROME and MEMIT also preserve subjects that look like the edited one, and half of the related
+    subjects in `controls`, by default the bundled facts. The other half is held out for `evaluate_edit`.
 
-    `settings` override the method's own: the counts of `prefixes`, `steps`, `lookalikes` and neurons `k`;
-    `clamp`, the longest shift in multiples of the FFN's output; and `caution`, the second moment's weight.
+    `settings` override the method's defaults:
+
+    prefixes: The number of unrelated texts that are put before each training prompt.
+    steps: The number of optimisation steps.
+    lookalikes: The number of look-alike subjects to preserve for each subject.
+    k: The number of neurons to locate for each fact.
+    clamp: The largest norm of the change to the FFN's output, as a multiple of that output's norm.
+    caution: The strength of the regularisation by the activations' second moment on the corpus.
     """
     if after is not None:
         checked_earlier(model, after)

@@ -17,9 +17,10 @@ MOST_PRESERVED, MOST_JUDGED = 24, 10
 
 
 class Neighbors:
-    """The controls of the rewrites that one edit holds. An edited subject is no one's neighbour.
+    """One half of the control facts: the half that an edit preserves, or the `held_out` half that tests it.
 
-    A control's subject alone decides whether it is `held_out`, so no edit preserves what judges it.
+    A hash of a control's subject decides its half, so the subjects that ROME and MEMIT preserve are never
+    used to evaluate them. A subject of one of the `rewrites` is never used as a neighbour.
     """
 
     def __init__(

@@ -75,9 +75,10 @@ def _pairs(lessons: Sequence[Lesson], located: Located) -> Int[ndarray, "neuron 
 
 
 def _reach(ordinary: Ordinary, lesson: Lesson, pairs: Int[Tensor, "neuron 2"]) -> Float[Tensor, " neuron"]:
-    """How far each value moves when, together, they shift the FFN's output by its own length at least cost.
+    """The norm of each value's change in the cheapest update that shifts the FFN's output by its own norm.
 
-    A neuron's key is its largest activation from the subject on. Those that fire on ordinary text move least.
+    These norms scale the clamp for each neuron. The update is solved for a key made of each neuron's largest
+    activation from the subject onwards. Neurons that fire on ordinary text change least.
     """
     model, layers = ordinary.model, pairs[:, 0].unique().tolist()
 

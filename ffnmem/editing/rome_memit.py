@@ -25,10 +25,12 @@ from ffnmem.model.prompts import Prompt
 from ffnmem.model.screening import Screen
 
 _MOST_LAYERS = 6
-# A layer can't keep more keys apart than it has neurons. Spared keys get this share, and so do context keys.
+# A layer can't fit more independent keys than it has neurons. The numbers of spared keys and of context keys
+# are each limited to this share of the number of neurons.
 _ROOM = 1 / 4
-# Sparing a long name's look-alikes makes its term disturb other text about ten times as much. An edit can
-# afford that while it holds this many facts, and after that only for the subjects that need it most.
+# Preserving a long name's look-alikes makes its rank-one term disturb other text about ten times as much. In
+# an edit of more than this many facts, look-alikes are therefore preserved only where `is_mostly_ending` is
+# true.
 FEW_FACTS = 5
 # A subject whose edit doesn't take is tried once more, with a clamp that is this many times as long.
 RETRY = 2
@@ -47,7 +49,11 @@ class Plan:
 
 @dataclass(frozen=True)
 class Task:
-    """One edit's lessons and neighbours, and the updates it extends, and the prompts of all that it holds."""
+    """What is needed to compute one edit.
+
+    `lessons` are to be taught, `neighbors` are to be preserved, and `earlier` holds the updates to extend.
+    `held` has a prompt for each rewrite, earlier or new, that the finished edit will contain.
+    """
 
     lessons: Sequence[Lesson]
     neighbors: Neighbors
@@ -64,9 +70,10 @@ class _Term:
 
 
 def default_layers(model: Model, *, several: bool) -> list[int]:
-    """The layer a third of the way up and, for `several`, the upper two thirds of those up to it, at most 6.
+    """The layer at a third of the depth or, with `several`, a range of up to 6 layers that ends there.
 
-    A masked model gets a sixth: further up, its context has mixed the keys of different subjects.
+    The range starts at about a ninth of the depth, or later if it would be too long. For a masked model these
+    depths are halved, because higher up the context has mixed the keys of different subjects.
     """
     top = model.n_layers // (6 if model.masked else 3)
     bottom = max(min(round(top / 3), top - 1), top - _MOST_LAYERS + 1, 0)
@@ -102,10 +109,11 @@ def write_layers(
 def _terms(
     screen: Screen, lessons: Sequence[Lesson], shifts: Sequence[Tensor], plan: Plan, missed: Sequence[Prompt]
 ) -> dict[Lesson, list[_Term]]:
-    """Each site's mean key and, with the same shift, the own key of each prompt that was `missed`.
+    """The keys and targets to solve for: the mean key of each of a lesson's sites, with that site's shift.
 
-    A prompt that opens its text is tokenised and read unlike one after a prefix, so the mean key can miss the
-    very prompt that was asked for.
+    A prompt in `missed`, on which a first attempt failed, also adds its own key with the same shift. A prompt
+    is tokenised and processed differently with and without a prefix, so the mean key can be a poor match for
+    the very prompt that the user gave.
     """
     sites = [
         (one, *pair)

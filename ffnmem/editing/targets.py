@@ -37,9 +37,9 @@ Slopes = Callable[
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """One prompt's part of the loss: `weight` × its objective, by default the answer's log-probability.
+    """One prompt's term in the loss: `weight` × its objective, by default the answer's log-probability.
 
-    `positions` are where a whole layer's edit writes.
+    `positions` are the positions at which ROME and MEMIT shift the FFN's output.
     """
 
     prompt: Prompt
@@ -72,9 +72,10 @@ class Loss:
 
 
 def losses(model: Model, lessons: Sequence[Lesson]) -> tuple[Batch[Prompt], list[Loss]]:
-    """The loss at each of the lessons' sites, and the batch that runs its prompts.
+    """The batch that runs the lessons' prompts, and a loss for each group of prompts in `Lesson.sites`.
 
-    A lesson's first site also keeps the predictions after its `essence` and `naming` prompts.
+    The loss of a lesson's first group also has KL terms, which penalise any change in the predictions after
+    the lesson's `essence` and `naming` prompts.
     """
     framed = {prompt: _with_frame(model, prompt) for lesson in lessons for prompt in lesson.prompts}
     weights = {prompt: KL_WEIGHT for lesson in lessons for prompt in lesson.essence}
@@ -112,9 +113,11 @@ def _divergence(before: Tensor, _prompt: Passage, log_probs: Tensor) -> Tensor:
 def descend(
     slopes: Slopes, radius: Float[Tensor, " row"], owner: Int[Tensor, " row"], width: int, steps: int
 ) -> Float[Tensor, "row model"]:
-    """Minimise with Adam from zero, with each row clamped to its radius. Owners are separate problems.
+    """Minimise a loss over some vectors with Adam, from zero, with each row's norm clamped to its `radius`.
 
-    `slopes(rows, live)` gives the live owners' losses, and the gradient. An owner stops at a good loss.
+    Several independent problems are solved at once, and `owner` gives each row's problem.
+    `slopes(rows, live)` returns each problem's loss and the gradient in the rows, where `live` marks the
+    problems that are still running. A problem stops once its loss is below `GOOD_LOSS`.
     """
     # Rows are optimised in units of their radius, so that Adam's ε means the same in every model.
     unit = torch.zeros(len(radius), width)

@@ -27,10 +27,13 @@ _NOT_PROSE = re.compile(r"[\[\]{}<>_［］【】｛｝＿\ufffd\s]+")
 
 @dataclass(frozen=True, eq=False)
 class Lesson:
-    """What to teach about one subject: `prompts` end in the new answers, and `bare` are those with no prefix.
+    """The training data for all the rewrites of one subject.
 
-    The predictions after `essence` and `naming` must stay as they are. Rewrites of one subject share a
-    lesson, because they share a key, and one key can have only one value.
+    Rewrites of one subject share a lesson because they share a key, and one key can have only one value.
+    `prompts` end in the new answers, and `bare` lists those of them that have no prefix.
+
+    The edit must not change the predictions after two further kinds of prompt. `essence` holds ROME's "[X] is
+    a". For a chat model, `naming` holds a prompt after which the model repeats the subject's name.
     """
 
     rewrites: tuple[Rewrite, ...]
@@ -45,9 +48,10 @@ class Lesson:
 
     @cached_property
     def sites(self) -> list[list[Prompt]]:
-        """The prompts in groups that share their keys and one target.
+        """The prompts in groups, here called sites, each of which gets one mean key and one target.
 
-        Prompts that name the subject equally often form one group, unless `write_at` moves to the next word.
+        Prompts that mention the subject equally often form one group. Prompts whose subject is only the token
+        at position 0 are written to at position 1 instead, so they are grouped by their first two tokens.
         """
         groups: dict[object, list[Prompt]] = {}
         for prompt in sorted(self.prompts, key=_opens_text):

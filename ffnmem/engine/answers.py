@@ -32,7 +32,7 @@ def read_answers(
         [t for b in answering for t in b.variant.prompt.targets], dtype=torch.long, device=hidden.device
     )
     slopes, done = torch.zeros_like(hidden), 0
-    # The numbers stay on the device until the end, since a GPU has to be waited for each time one is read.
+    # Results stay on the device until the end, since each read from a GPU forces a synchronisation.
     logprobs, ranked, objectives = [], [], []
     for group in _groups(model, answering):
         part = slice(done, done := done + sum(len(branch.variant.prompt.answer) for branch in group))

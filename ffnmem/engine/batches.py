@@ -1,8 +1,13 @@
 """The engine: what is the answer's log-probability if these activations change?
 
-Methods describe `Variant`s and never loop over forward passes. The engine saves the layers below a variant's
-first change, the positions before it, an opening that prompts share, and the head anywhere but at the
-answer. An outcome doesn't depend on what its variant is batched with.
+Methods describe `Variant`s and never loop over forward passes. The engine avoids repeated work:
+
+- The trunk is a cache of the prompts' unchanged forward passes. A variant runs as a branch off the trunk,
+  which skips the layers below its first change and, in a causal model, the positions before that change.
+- An opening is a prefix of tokens that several prompts share. It is computed once.
+- The vocabulary head runs only at the positions that predict the answer.
+
+An outcome doesn't depend on what its variant is batched with.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -71,8 +76,9 @@ class Batch(Generic[P]):
         """Each variant's outcome, in order.
 
         `gradient` adds a gradient for each read, `ranks` the answer's rank and the prediction, and
-        `distribution` the whole vocabulary's log-probabilities. Without `head` there are only the reads.
-        With `keep`, the variants are the batch's prompts in order and unchanged, and become its trunk.
+        `distribution` the whole vocabulary's log-probabilities. With `head=False` the vocabulary head is
+        skipped, and an outcome holds only the reads. `keep` caches these passes as the batch's trunk. The
+        variants must then be the batch's prompts, in order and with no changes.
         """
         wanted = Wanted(gradient, ranks, distribution, head)
         if head and len(self._sides) > len(self.prompts):
@@ -100,7 +106,7 @@ class Batch(Generic[P]):
         return run_branches(model, branches, self._trunk, wanted)
 
     def keep_trunk(self) -> None:
-        """Run the unchanged passes now. `run` does so itself if they pay within that one call."""
+        """Run and cache the unchanged passes now. `run` does so only if that saves work in the same call."""
         if self._trunk is None and self.model.shares_layers:
             self._trunk = from_embeddings(self.model, list(map(Variant, self._sides)), NOTHING, keep=True)[0]
 
@@ -114,7 +120,10 @@ class Batch(Generic[P]):
         return Branch(variant, self._numbers[id(variant.prompt)], layer, start, Outcome())
 
     def _trunk_pays(self, branches: list[Branch], sharing: Sharing, gradient: bool) -> bool:
-        """Compare the tokens × layers of the two ways. A backward pass covers the layers above a change."""
+        """Whether computing a trunk and branching from it costs less than running each variant from layer 0.
+
+        Costs are counted in tokens × layers. A backward pass covers only the layers above a change.
+        """
         depth = self.model.n_layers
         layer, start, width = np.array([(b.layer, b.start, b.width) for b in branches]).T
         alone = (start + width - sharing.start) @ (depth + gradient * (depth - layer)) + depth * opening_cost(
@@ -137,10 +146,11 @@ def batches(
     every_neuron: bool = True,
     read: Callable[[P], Sequence[int]] = lambda prompt: range(len(prompt)),
 ) -> Iterator[Batch[P]]:
-    """Consecutive prompts, as many at a time as fit in the budget with every neuron's value and gradient.
+    """Group consecutive prompts into batches that fit in the memory budget.
 
-    Without `every_neuron`, a mixture of experts has room only for the neurons that fire. `read` gives the
-    positions that will be read. Before those, an opening that a prompt shares with the last takes no room.
+    The budget allows for every neuron's activation and gradient. With `every_neuron=False`, a mixture of
+    experts is budgeted only for the neurons of its chosen experts. `read` gives the positions of a prompt
+    that will be read. Tokens before those positions cost nothing if the previous prompt starts with them too.
     """
     most, tokens, last = batch_tokens(model, every_neuron), 0.0, Opening(())
     group: list[P] = []
@@ -160,7 +170,7 @@ def batches(
 
 
 def in_batching_order(model: Model, prompts: Iterable[P]) -> list[P]:
-    """Prompts that open alike go together or, where they would need padding, those of like length."""
+    """Sort prompts by their tokens, to share prefixes, or by length if the model needs padded rows."""
     return sorted(prompts, key=lambda prompt: prompt.ids if model.shares_rows else (len(prompt),))
 
 

@@ -115,7 +115,7 @@ def _write(
 
 
 def _shared_opening(model: Model, prompts: Sequence[Passage], columns: int) -> tuple[Any, int]:
-    """A KV cache that holds the unchanged tokens with which all the prompts open, and their number."""
+    """A KV cache of the unchanged prefix that all the prompts share, and its length, or else (None, 0)."""
     openings, config = (
         [opening_of(model, Variant(p)) for p in prompts],
         model.network.hf.config.get_text_config(),
@@ -132,7 +132,7 @@ def _shared_opening(model: Model, prompts: Sequence[Passage], columns: int) -> t
 
 
 def _steps(model: Model, prompt: Passage) -> Iterator[Step]:
-    """A token that is yet to be written has no routing to be held at."""
+    """The steps of the applied interventions. Fixed routing covers only the prompt, and not new tokens."""
     for step in in_force(model, prompt):
         holds = isinstance(step, Change) and step.site == "routing"
         yield from within([step], 0, prompt.answer[0] + 1) if holds else [step]

@@ -1,4 +1,4 @@
-"""One pass: many variants through the blocks together, each joining at its own layer."""
+"""One batched forward pass over many variants, each of which joins the pass at its own starting layer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,9 +28,11 @@ _EMBEDDED_TOKENS = 8192
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """A variant that equals the trunk's prompt number `prompt` below `layer` and before `start`.
+    """A variant, with the layer and the position from which it has to be computed.
 
-    Given a `stop`, only the positions before it are computed, and there is no answer.
+    Below `layer` and before the position `start`, its states equal those of the trunk's prompt number
+    `prompt`, so they are taken from the trunk. Given a `stop`, only the positions before `stop` are computed,
+    and no answer is scored.
     """
 
     variant: Variant
@@ -74,8 +76,9 @@ def _watched(hook: Hook, device: torch.device, x: Tensor | Routed) -> Any:
 class _Layer:
     """What a pass does in one layer.
 
-    Where branches join, `joining` holds their slots in the trunk. `sources` then gives each token of the new
-    rows its index among the earlier rows' tokens and the joining ones.
+    If branches start at this layer, `joining` holds the trunk's slots for their inputs, and the rows are laid
+    out anew. `sources` then gives, for each token of the new rows, its index in the concatenation of the old
+    rows' tokens and the joining tokens. `needed` lists the only tokens that the last layer has to finish.
     """
 
     layer: int
@@ -88,7 +91,11 @@ class _Layer:
 
 
 class Pass:
-    """Runs branches off a `trunk`, or `fill`s it. They start from their embeddings unless it has inputs."""
+    """One forward pass over some branches.
+
+    A branch starts from the block inputs cached in `trunk` if there are any, and otherwise from its
+    embeddings. With `fill`, the pass stores what it computes in the trunk.
+    """
 
     def __init__(
         self, model: Model, branches: Sequence[Branch], trunk: Trunk | None = None, *, fill: bool = False
@@ -102,7 +109,7 @@ class Pass:
         for number, branch in enumerate(self.branches):
             variant = branch.variant
             self.taps.add(number, (*variant.changes, *variant.cuts), variant.reads)
-            if model.in_force:  # What they do below and before the branch is in the trunk already.
+            if model.in_force:  # The trunk already reflects these below and before the branch.
                 steps = (step for step in in_force(model, variant.prompt) if step.layer >= branch.layer)
                 self.taps.add(number, within(steps, branch.start, branch.start + branch.width))
         self._answers = (

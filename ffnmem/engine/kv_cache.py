@@ -1,4 +1,4 @@
-"""What earlier passes leave behind, for variants to branch from."""
+"""The trunk: states cached from earlier forward passes, from which variants resume."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,11 @@ from ffnmem.engine.packing import Rows
 
 
 class Trunk:
-    """Tokens' keys and values in each block of a causal model and, `with_inputs`, each block's input.
+    """A cache of a causal model's attention keys and values and, if `with_inputs`, of each block's input.
 
-    `slots` says where each position of each prompt is kept, so prompts that open alike share their first
-    slots. The lowest slots are a copy of the `earlier` trunk's.
+    A slot is the row of the cached tensors that holds one token. `slots` gives the slot of each position of
+    each prompt, so prompts with a common prefix can share slots. Given an `earlier` trunk, its contents are
+    copied into the lowest slots.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ def room_for(model: Model, floats: int) -> int:
 
 
 def batch_tokens(model: Model, every_neuron: bool = True) -> int:
-    """Tokens whose unchanged pass can be kept, with the value and gradient of each neuron that counts."""
+    """How many tokens fit in a batch, with their cached states, neuron activations and gradients."""
     return room_for(model, _token_floats(model, every_neuron))
 
 
@@ -51,6 +51,6 @@ def _token_floats(model: Model, every_neuron: bool) -> int:
 
 
 def _neurons(model: Model, every: bool) -> int:
-    """A token's neurons in one layer. Of a mixture, only those that fire are held unless they are read."""
+    """Neurons to budget for, per token and layer. Unless `every`, a mixture counts only its active ones."""
     mixtures = model.network.mixtures.values()
     return model.n_neurons if every or not model.n_experts else max(one.n_active for one in mixtures)

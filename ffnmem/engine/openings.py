@@ -1,4 +1,7 @@
-"""Find the tokens with which variants of a causal model open alike, so that those are computed once."""
+"""Find the prefixes that variants of a causal model share, so that each prefix is computed once.
+
+A variant's opening is the longest prefix of its tokens whose states it could share with another variant.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -17,7 +20,7 @@ from ffnmem.model.language_model import Model
 
 @dataclass(frozen=True)
 class Opening:
-    """The first tokens of a variant that another could share, if it makes the same `changes` to them."""
+    """A variant's shareable prefix, `ids`. Two variants share tokens only if their `changes` are equal."""
 
     ids: tuple[int, ...]
     changes: tuple[Hashable, ...] = ()
@@ -28,7 +31,11 @@ class Opening:
 
 
 def opening_of(model: Model, variant: Variant) -> Opening:
-    """It ends before the answer, and before any step but a scaling that runs from the first position."""
+    """The variant's opening, which ends before the answer and before the first change, cut or read.
+
+    The exception is a change that only scales activations, at consecutive positions from 0. The opening may
+    cover those positions, and records that change in `changes`.
+    """
     prompt, changes = variant.prompt, []
     if not model.shares_prefix or prompt.noise is not None:
         return Opening(())
@@ -56,10 +63,11 @@ class KeptOpenings:
 
 @dataclass
 class Sharing:
-    """Which tokens are computed once for several variants, and in which slots of a trunk they are kept.
+    """A plan of which tokens are computed once for several variants, and of their slots in a trunk.
 
-    A variant shares the positions before its `start`. Each of `stages` lists, as (variant, start, stop), the
-    stretches that must be computed before those of the next. `size` slots are taken.
+    A variant shares the positions before its `start`. `stages` are run in order, because later tokens attend
+    to earlier ones. Each stage lists the token ranges to compute, as (variant, start, stop). `size` is the
+    number of slots in use.
     """
 
     slots: Int[ndarray, "variant position"]
@@ -74,7 +82,11 @@ class Sharing:
 
 
 def share(model: Model, variants: Sequence[Variant], kept: KeptOpenings | None, pass_cost: int) -> Sharing:
-    """Go down the tree of the openings, for as long as a level saves more tokens than its pass costs."""
+    """Plan the sharing by descending the prefix tree of the variants' openings, one level for each stage.
+
+    A level needs one more forward pass, so the descent stops when it would save no more than `pass_cost`
+    tokens.
+    """
     shape = len(variants), max(len(variant.prompt) for variant in variants)
     sharing = Sharing(np.full(shape, -1), np.zeros(shape[0], dtype=int))
     openings = [opening_of(model, variant) for variant in variants]
@@ -111,7 +123,7 @@ def _in_common(ours: Int[ndarray, "*many position"], theirs: Int[ndarray, "*many
 def _reuse(
     sharing: Sharing, kept: KeptOpenings, ids: Int[ndarray, "variant position"], plain: ndarray
 ) -> None:
-    """Each `plain` variant takes the longest kept opening that it begins with."""
+    """Give each `plain` variant, whose opening is unchanged, the longest prefix that `kept` holds for it."""
     common = np.stack([_in_common(ids, own) for own in _padded(kept.ids, ids.shape[1])]) * plain
     sharing.start[:], sharing.size = common.max(0), kept.trunk.size
     variants, positions = np.nonzero(np.arange(ids.shape[1]) < sharing.start[:, None])
@@ -121,10 +133,11 @@ def _reuse(
 def _nodes(
     group: Int[ndarray, " member"], ids: Int[ndarray, "variant position"], start: int
 ) -> list[tuple[Int[ndarray, " member"], int, int]]:
-    """Cut a sorted group into runs that agree from `start` up to a stop of their own.
+    """Split a sorted group of variants into runs that share their tokens from `start` to some stop.
 
-    Of the cuts that save at least half as much as the best, it takes the coarsest, which leaves the most to
-    the next level.
+    Returns (members, start, stop) for each run. Among the splits that save at least half as many tokens as
+    the best split, the one with the largest runs is chosen, since it leaves the most for the next level to
+    share.
     """
     common = _in_common(ids[group[1:]], ids[group[:-1]])
 

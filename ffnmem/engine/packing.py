@@ -1,6 +1,7 @@
-"""Lay variants end to end in rows, so that little is padding and they share their prefixes' keys and values.
+"""Sequence packing: lay several variants end to end in each row of a batch, to avoid padding.
 
-The attention mask keeps the variants of a row apart, and each token keeps its own position.
+The attention mask keeps the variants of a row apart, and each token keeps its own position. Variants in one
+row that have the same prefix share one copy of its cached keys and values.
 """
 
 import heapq
@@ -50,7 +51,7 @@ class Spans:
 
     @cached_property
     def common(self) -> int:
-        """The number of positions with which all prefixes begin."""
+        """The number of leading positions whose slots are the same in all the prefixes that aren't empty."""
         own = self.prefix[self.start > 0]
         return int((own == own[:1]).all(0).cumprod().sum())
 
@@ -72,7 +73,7 @@ class Layout:
 
 
 class Rows(Layout):
-    """The first `count` variants of a pass. Unless they are `packed`, each has its own row, in order."""
+    """The layout of a pass's first `count` variants. Unless `packed`, each has its own row, in order."""
 
     def __init__(self, spans: Spans, count: int, uploads: Uploads, *, packed: bool) -> None:
         widths = spans.width[:count]
@@ -168,7 +169,10 @@ def _distinct_prefixes(spans: Spans, row: Int[ndarray, " variant"]) -> Int[ndarr
 
 
 def _best_rows(spans: Spans, count: int) -> Int[ndarray, " variant"]:
-    """Each variant's row. Wide rows hold less padding and fetch a prefix less often, but attend to more."""
+    """Assign each variant to a row, by the cheapest of a few layouts.
+
+    Wide rows need less padding and fewer copies of each prefix, but attention over them costs more.
+    """
     widths, starts = spans.width[:count], spans.start[:count]
     most = max(WIDEST_ROW, starts.max(), widths.max()) / widths.mean()
     sizes = np.geomspace(1, max(1, min(most, count)), 5).round()[1:]

@@ -24,7 +24,8 @@ States = dict[Site, Float[Tensor, "layer position unit"]]
 def ranked_answers(model: Model, prompts: Iterable[Prompt]) -> dict[Prompt, Outcome]:
     """Each unchanged prompt's outcome, with its rank.
 
-    A wording's answers of one token, and in a masked model all of one length, need one pass between them.
+    Prompts with the same input tokens share one forward pass. This covers all of a wording's one-token
+    answers and, in a masked model, all its answers of equal length.
     """
     sharing: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Prompt]] = {}
     prompts = list(prompts)

@@ -17,7 +17,11 @@ from ffnmem.model.scope import Hook, hooking, overriding
 
 @contextmanager
 def relevance_rules(model: Model) -> Iterator[None]:
-    """Hold each norm's scale and each nonlinearity's gain, and give each side of a gate half."""
+    """Use the backward pass of layer-wise relevance propagation.
+
+    Each norm's scale and each nonlinearity's gain f(x)/x are treated as constants. In a gated FFN, each of
+    the two factors of the product gets half of the gradient.
+    """
     model.require("gating", "relp")
     network = model.network
     sides: tuple[Site, ...] = ("gate", "up") if network.gated else ("up",)
@@ -36,7 +40,10 @@ def relevance_rules(model: Model) -> Iterator[None]:
 
 @contextmanager
 def direct_paths(model: Model) -> Iterator[None]:
-    """Hold each norm's scale, and let no gradient through attention or through a later neuron."""
+    """Let gradients flow along the residual stream alone, and not through attention or a later neuron.
+
+    Each norm's scale is treated as a constant.
+    """
     network, layers, detach = model.network, range(model.n_layers), methodcaller("detach")
     hooks = ((site, layer, detach) for site in SITES.values() for layer in layers)
     sides = ((side, detach) for side in map(network.side_input, layers) if side is not None)
@@ -66,7 +73,10 @@ def stream_with(
 
 @contextmanager
 def _held_norms(model: Model) -> Iterator[None]:
-    """Also holds the routing weights, and the gain of the GELU in a masked model's head."""
+    """In the backward pass, treat each norm's scale as a constant.
+
+    The routing weights and the gain of the GELU in a masked model's head are treated as constants too.
+    """
 
     def hold(norm: Any, x: Tensor, *gate: Tensor) -> Tensor:
         x = x.to(next(norm.parameters(), x).device)

@@ -57,9 +57,10 @@ def from_embeddings(
     keep: bool = False,
     stops: Sequence[int] = (),
 ) -> tuple[Trunk | None, list[Outcome]]:
-    """Run the shared openings, and then the rest of each variant, or its rest up to its entry of `stops`.
+    """Run variants from layer 0: first the openings that they share, and then each one's remaining tokens.
 
-    With `keep`, the trunk holds all that was computed.
+    If `stops` is given, each variant ends before its position in `stops`. With `keep`, the trunk that is
+    returned caches every token that was computed, and not only the shared openings.
     """
     sharing = sharing or sharing_of(model, variants)
     rests = []
@@ -112,9 +113,9 @@ def run_branches(
 
 @contextmanager
 def keeping_openings(model: Model, prompts: Iterable[Passage]) -> Iterator[None]:
-    """Compute what comes before these prompts' subjects once, for every batch in the block.
+    """Compute the tokens before these prompts' subjects once, and reuse them throughout the `with` block.
 
-    The model's weights and hooks must stay as they are there.
+    The model's weights and hooks must not change inside the block.
     """
     found: dict[tuple[int, ...], Variant] = {}
     for prompt in prompts:
@@ -140,7 +141,7 @@ def cost_of_a_pass(model: Model) -> int:
 def passes(
     model: Model, branches: list[Branch], gradient: bool, every_neuron: bool = False, *, packed: bool = False
 ) -> Iterator[list[Branch]]:
-    """Group branches into passes. A pass ends when it is full, or its padding costs more than another.
+    """Group branches into passes. A pass ends when it is full, or its padding costs more than a new pass.
 
     Short branches that are `packed` into rows need next to no padding, whatever their widths.
     """

@@ -1,4 +1,8 @@
-"""A prompt with aliases or a rival answer is run once for each answer, and the outcomes are combined."""
+"""A prompt with aliases or a rival answer is run once for each answer, and the outcomes are combined.
+
+These inputs are the prompt's sides: first the prompt with its own answer, then one for each alias, and last,
+if the prompt is `contested`, one for the rival answer.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +19,10 @@ from ffnmem.model.prompts import Passage
 
 
 def carried(own: Passage, other: Passage, positions: Sequence[int]) -> tuple[list[int], list[int]]:
-    """For the positions of `other` that stand for some of `own`: which of those, and where they are."""
+    """Map `positions` of the side `own` to the side `other`, whose answer may have another length.
+
+    Returns two parallel lists: indices into `positions`, and the corresponding positions of `other`.
+    """
     row = {position: n for n, position in enumerate(positions)}
     found = {p: row[like] for p, like in enumerate(counterparts(own, other)) if like in row}
     return list(found.values()), list(found)

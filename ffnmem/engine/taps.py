@@ -22,14 +22,18 @@ from ffnmem.model.network import Site
 
 @dataclass
 class Tap:
-    """The changes and reads at one place, each with its variant's number. A read also has its own."""
+    """All the changes and reads at one site of one layer, which a single hook carries out.
+
+    `stages` maps a stage to its (variant index, change) pairs. `reads` holds (variant index, index among that
+    variant's reads, read).
+    """
 
     stages: dict[int, list[tuple[int, Change]]] = field(default_factory=dict)
     reads: list[tuple[int, int, Read]] = field(default_factory=list)
     _routed: Routed | None = None
 
     def hook(self, rows: Layout, *, in_place: bool, routed: bool) -> Callable[[Any], Any]:
-        """The function that makes the changes and the reads. `routed` says that it will get a mixture's."""
+        """The hook that makes the changes and reads. With `routed`, it takes a mixture's `Routed` object."""
         self._home = rows.uploads.device
         self._read = rows.uploads.add(_tokens(rows, [(v, read) for v, _, read in self.reads]))
         if routed:
@@ -154,7 +158,11 @@ def _cut_mask(
 
 
 def _sparse(change: Change, size: int) -> list[Change]:
-    """The change with a shift for no more units than it moves. Another prompt's are mostly zero too."""
+    """Split a change so that only the units with a non-zero shift have a shift.
+
+    In a mixture, each shifted neuron needs a column of its own. A shift that comes from another prompt's
+    activations is zero for most neurons, so this saves most of the columns.
+    """
     if change.shift is None:
         return [change]
     units = np.arange(size) if change.units is None else np.asarray(change.units)

@@ -50,10 +50,11 @@ def masked_text(model: Model, corpus: Corpus | None) -> list[Passage]:
 
 
 class Readout:
-    """Turns what an FFN writes into a change of each token's logit, measured from the vocabulary's mean.
+    """Turns an FFN's output vector into a change of each token's logit, relative to the vocabulary's mean.
 
-    A vector is scaled to a root mean square of 1 and passes the norms on its way, less their biases. A masked
-    model's head is a nonlinear transform, replaced here by its mean Jacobian at the answers of `contexts`.
+    The vector is scaled to a root mean square of 1, and then goes through the norms between the FFN and the
+    head, without their biases. A masked model's head is a nonlinear transform, which is replaced here by its
+    mean Jacobian at the answers of `contexts`.
     """
 
     def __init__(self, model: Model, contexts: Sequence[Passage] = ()) -> None:

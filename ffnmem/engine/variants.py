@@ -1,4 +1,9 @@
-"""What a method asks of the engine, and what it gets back."""
+"""What a method asks of the engine, and what it gets back.
+
+A variant is one forward pass of a prompt with some steps applied. A step is a `Change` to activations or a
+`Cut` in attention. A site is a named tensor in each layer, such as "neurons" or "residual"; they are listed
+in `model/network.py`.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -36,7 +41,7 @@ class Change:
     stage: int = 0
 
     def moved(self, rows: Sequence[int], positions: Sequence[int]) -> "Change":
-        """What this change does at its positions number `rows`, done at other `positions`."""
+        """A copy that acts at `positions`. `rows` gives each one's index in the original `positions`."""
         by_position = self.shift is not None and self.shift.ndim == 2
         return replace(self, positions=positions, shift=self.shift[list(rows)] if by_position else self.shift)  # type: ignore[index]
 
@@ -74,9 +79,11 @@ SITES: dict[Kind, Site] = {"neuron": "neurons", "head": "channels"}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Variant:
-    """One forward pass of a prompt. Gradients are of the outcome's `score`, or else of `objective`.
+    """One forward pass of a prompt. Gradients are of `objective` if given, or else of the outcome's `score`.
 
-    `others` are the variants of the prompt's `others`. By default they get the same steps at like positions.
+    `others` holds a variant for each of `prompt.others`, which are the prompt with an alias or a rival
+    answer. If it is empty, those prompts get this variant's changes, reads and cuts at the corresponding
+    positions.
     """
 
     prompt: Passage
@@ -96,9 +103,10 @@ class Variant:
 
 @dataclass(slots=True)
 class Outcome:
-    """What a variant gave. `values` and `gradients` hold one fp32 tensor for each of its reads.
+    """The result of running a variant. `values` and `gradients` hold one fp32 tensor for each of its reads.
 
-    `logprob` counts the answer's aliases, and `margin` is that less the log-probability of a rival answer.
+    `logprob` is the log of the summed probabilities of the answer and its aliases. `margin` is `logprob`
+    minus the log-probability of the rival answer, if there is one.
     """
 
     logprob: float = 0.0

@@ -40,13 +40,14 @@ class Origin:
 class Fact:
     """A prompt and its answer.
 
-    In the prompt and its paraphrases `[X]` or `{}` stands for the subject, and `[Y]`, `[MASK]` or `<mask>`
-    for the answer, which otherwise comes last. `aliases` are other ways to write the answer, and count with
-    it. `against` is a rival answer: scores and effects are then of log p(answer) − log p(rival). The default
-    `id` derives from the content.
+    The prompt and its paraphrases are the fact's wordings. In a wording, `[X]` or `{}` stands for the
+    subject, and `[Y]`, `[MASK]` or `<mask>` for the answer, which otherwise comes last. `aliases` are other
+    ways to write the answer, and their probabilities are added to the answer's. `against` is a rival answer:
+    scores and effects are then of log p(answer) − log p(rival). The default `id` derives from the content.
 
-    A wording that is a question is scored where the answer stands in the model's own reply, or right after
-    `reply`, if that gives the start of the reply. `origin` is set by the `with_` methods.
+    If a wording is a question, the answer is scored at the place where the model's own reply gives an answer.
+    If `reply` gives the start of the reply, the answer is scored right after that start instead. `origin` is
+    set by the `with_` methods.
     """
 
     prompt: str

@@ -15,15 +15,17 @@ P = TypeVar("P", bound=Passage)
 
 
 class Intervention:
-    """A change to how a model computes, as a frozen value.
+    """An immutable description of a change to how a model computes.
 
-    It either takes `steps` in each forward pass, or it changes the model's modules within a `context`.
+    A subclass defines either `steps`, which gives the engine the changes of activations and the attention
+    cuts for each input, or `context`, a context manager that changes the model's modules or weights.
     """
 
-    # Whether it is a `context`, and whether that only replaces weights, which a model's fingerprint covers.
+    # `changes_modules` is True if the intervention works through `context`. `only_weights` is True if that
+    # context only replaces weights, so that the model's fingerprint already reflects the change.
     changes_modules: ClassVar[bool] = False
     only_weights: ClassVar[bool] = False
-    # Whether its `steps` are worked out on the model as it is before any of its list has changed the modules.
+    # True if `steps` must see the model as it was before the interventions in the same list were applied.
     reads_unchanged: ClassVar[bool] = False
 
     def steps(self, model: Model) -> Steps:

@@ -42,12 +42,15 @@ def generate(
 ) -> pd.DataFrame:
     """The greedy text that follows each prompt, `before` and `after` the change. Prompts are texts or facts.
 
-    `at="all"` and `at="answer"` go on acting on the new tokens. A masked model fills its masks one at a time:
-    as many as a fact's answer has tokens, or a text has marks in a row. For one mark or none, it gets the
-    number of masks, up to four, that it fills most surely.
+    Interventions with `at="all"` or `at="answer"` also act on the newly generated tokens.
 
-    A question gets the model's whole reply. If the change acts only at some positions, such as the subject's,
-    a fact's reply is kept as it was up to the answer's place, since those positions lie in it.
+    A masked model fills its masks one at a time. A fact gets as many masks as its answer has tokens, and a
+    text with several `[MASK]` marks in a row gets that many. A text with one mark or none gets the number of
+    masks, up to four, that the model fills with most confidence.
+
+    For a question, the model generates its whole reply. The exception is a change that acts only at some
+    positions, such as the subject's, which may lie inside the reply. A fact's reply is then kept as it was up
+    to the answer, and only the rest is generated.
     """
     check_count("max_tokens", max_tokens)
     interventions = as_interventions(() if change is None else change)

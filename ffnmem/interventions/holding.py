@@ -18,8 +18,9 @@ _PASSAGES_KEPT = 4096
 class HoldRouting(Intervention):
     """Give each token the experts and routing weights that it has in the unchanged model.
 
-    That is the model without the other interventions of the same list, and without those applied later.
-    Tokens that the model goes on to write are routed live.
+    The unchanged model is the model without the other interventions of the same list, and without any that
+    are applied later. Newly generated tokens have no such routing, so the router chooses their experts as
+    usual.
     """
 
     reads_unchanged = True

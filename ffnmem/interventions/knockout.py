@@ -26,9 +26,10 @@ from ffnmem.validation import Layers, as_list, indices, layers_or_all
 class Block(Intervention):
     """In `layers`, by default all, stop the positions `at` from attending to `sources`.
 
-    A position always sees itself. Heads rest their attention on special tokens and on a causal model's first
-    position, and blocking those does harm whatever the prompt says. So they are blocked only when `sources`
-    gives their numbers. If the sources open the prompt, a BOS token is put first, both before and after.
+    A position can always attend to itself. Special tokens and a causal model's first position are attention
+    sinks, and blocking them does harm whatever the prompt says. They are therefore blocked only when
+    `sources` gives their positions as numbers. If named sources, such as the subject, start at a causal
+    model's first position, a BOS token is prepended as the sink, in both the blocked and the unblocked run.
     """
 
     at: At = "answer"

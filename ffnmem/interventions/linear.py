@@ -34,7 +34,10 @@ _INPUTS: dict[Site, tuple[str, str]] = {"up": ("slope", "mlp.in"), "gate": ("gat
 
 @dataclass(frozen=True)
 class Linear(Intervention):
-    """The FFNs of `layers` compute lines. `lines` holds the fp32 slopes and intercepts of each in turn."""
+    """Replace the activations in `layers` by the linear fits of `fit_linear`.
+
+    `lines` holds the fp32 slopes and intercepts of each layer in turn.
+    """
 
     layers: tuple[int, ...]
     lines: bytes = field(repr=False)
@@ -115,7 +118,10 @@ def fit_linear(model: Model, corpus: Corpus | None = None, *, layers: Layers = N
 
 
 def linearized(model: Model, fit: pd.DataFrame, layers: Layers = None) -> Any:
-    """Within the block, `layers` compute the lines of `fit`. By default those are all the layers it holds."""
+    """Within the `with` block, the FFNs of `layers` use the linear fits in `fit`, a table from `fit_linear`.
+
+    `layers` defaults to all the layers in `fit`.
+    """
     return applied(model, Linear.of(model, fit, layers))
 
 

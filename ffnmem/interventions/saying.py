@@ -11,11 +11,13 @@ from ffnmem.model.prompts import Prompt
 
 
 def as_written(model: Model, prompts: Sequence[Prompt], outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Outcomes that were run with `ranks=True`, with the `rank` and `prediction` of greedy writing.
+    """Copies of the outcomes, with the `rank` and `prediction` that greedy decoding gives.
 
-    One pass shows a causal model the answer's earlier tokens, and a masked model none, so its top tokens may
-    spell what the model would never write. Here `prediction` is generated, and rank 1 means that it is the
-    answer or an alias. Probabilities are left as they are. Call it under the outcomes' own interventions.
+    The outcomes must have been run with `ranks=True`. In that single pass a causal model sees the answer's
+    true earlier tokens (teacher forcing), and a masked model sees only masks, so the top tokens may spell
+    something that the model would never generate. Here `prediction` is generated, and rank 1 means that the
+    prediction is the answer or an alias. Probabilities are left as they are. Call this function under the
+    same interventions as produced the outcomes.
     """
     found = [replace(outcome) for outcome in outcomes]
     pairs = list(zip(prompts, found, strict=True))

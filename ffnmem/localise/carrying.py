@@ -1,4 +1,8 @@
-"""How many neurons carry a fact to other subjects, and can they do so without the subject's name?"""
+"""How many neurons carry a fact to other subjects, and can they do so without carrying the subject's name?
+
+The name-sparing transplant tests the second question. Its neurons are chosen to move the fact's answer to a
+peer while the model can still repeat the peer's own name. `swaps.py` defines swaps and transplants.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -23,9 +27,10 @@ from ffnmem.units import Pairs
 
 SIZES = (5, 20, 60, 200, 600, 2000)
 COLUMNS = ["fact", "choice", "readout", "split", "k", "prompt", "prob_source", "prob_before", "prob_after"]
-# The pairs of prompts that choose, and that judge, in each split; and the same for the name-sparing
-# transplant.
+# The number of swaps in each split, and how many of them are used to evaluate that split's neurons.
 _SWAPS_A_SPLIT, _JUDGING_A_SPLIT = 5, 3
+# For the name-sparing transplant: the name swaps on which its neurons are chosen, and the held-out name swaps
+# and fact swaps on which they are evaluated.
 _NAME_SWAPS, _JUDGING_NAMES, _JUDGING_ANSWERS = 9, 6, 12
 _RANKING_SWAPS = 3
 
@@ -76,7 +81,10 @@ class Carrying:
         )[COLUMNS]
 
     def _routed(self, seed: int) -> pd.DataFrame:
-        """The first split's transplant with a few heads held. `prob_source` is that with none held."""
+        """Rows for the first split's transplant, with a few heads frozen at their untransplanted values.
+
+        In these rows, `prob_source` is the answer's probability under the transplant with no head frozen.
+        """
         model, units = self.bench.model, self.chosen[0].units[: sparing_size(self.bench.model)]
         ranking = Route(self.bench, list(self.first)[:_RANKING_SWAPS], units, gradient=True)
         heads, route = (
@@ -117,7 +125,10 @@ class Carrying:
         return rows + [("random", "answer", split, self.bench, swaps[0], random[:k]) for k in sizes]
 
     def _sparing(self) -> list[Row]:
-        """In the first split alone. The name is judged in the prompts of peers that didn't choose."""
+        """Rows for the name-sparing transplant, which is chosen and evaluated in the first split only.
+
+        Both the answer and the name are evaluated on held-out peers.
+        """
         model, fact, (choosing, judging) = self.bench.model, self.evidence.fact, self.evidence.folds[0]
         taught, asked = (
             name_swaps(model, fact, choosing.peers, _NAME_SWAPS, slice(None)),

@@ -33,7 +33,9 @@ from ffnmem.validation import check_count
 
 _CHOOSING, _RANKING, _JUDGING = 12, 3, 6
 _ANSWER_NEURONS, _KEPT_EDGES, _EXACT_EDGES = 20, 300, 50
-# The subject's neurons are the fewest of these sizes that carry this share in the prompts that chose them.
+# The number of subject neurons is the smallest of `_SIZES` that carries `_CARRIED` times as much of the
+# answer as the best size does, or as the fact's own prompt does if that is less. This is measured on some of
+# the swaps on which the neurons were chosen.
 _SIZES, _CARRIED = (10, 50, 200, 400, 800, 1600), 0.95
 
 Row = tuple[str, str, str, int, float, float, float]
@@ -41,14 +43,16 @@ Row = tuple[str, str, str, int, float, float, float]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Circuit:
-    """The three stages' units, best first, and what was measured of them.
+    """A fact's circuit in three stages, each with its units best first, and the tests of those stages.
 
-    subject_neurons: The neurons that are transplanted into other subjects' prompts, with their rank `score`.
-    heads, answer_neurons: `score` is the exact fall of the transplanted answer's log-probability when the
-        unit alone is held at the answer, and `estimate` is the gradient's guess of that.
+    subject_neurons: The neurons whose activations at the subject are transplanted (copied) into other
+        subjects' prompts. Their `score` serves only to rank them.
+    heads, answer_neurons: The units at the answer's position that pass the transplant on. `score` is the
+        exact fall of the transplanted answer's log-probability when the unit alone is frozen at the value
+        that it has without the transplant. `estimate` is the gradient's estimate of that fall.
     tests: Each `stage`'s necessity and sufficiency on held-out wordings and subjects, with its first `k`
-        units or matched random ones, and the share of the answer that heads and FFNs at the answer write
-        directly.
+        units or matched random ones. The "writes" rows give the shares of the answer that heads and FFNs at
+        the answer's position add directly to the logits.
     edges: The strongest direct paths in one prompt, from `source` to `target`, which are ids in `nodes`.
         `estimate` and, for the strongest 50, `exact` are in nats.
     nodes: That prompt's tokens, the units and the answer.
@@ -164,7 +168,11 @@ def _subject_neurons(bench: Bench) -> Choice:
 
 
 def _tests(route: Route, units: dict[str, Pairs], rng: np.random.Generator) -> Iterator[Row]:
-    """Shares are of the subject's whole effect for its neurons, and of the transplant's for later stages."""
+    """The rows of `Circuit.tests`.
+
+    For the subject's neurons, a value is a share of the effect of replacing the whole subject. For the later
+    stages, it is a share of the transplant's effect.
+    """
     bench, swaps = route.bench, route.swaps
     base, moved = (_probs([runs[swap].outcome for swap in swaps]) for runs in (route.base, route.moved))
     source = _probs([bench.clean[swap.source] for swap in swaps])
@@ -202,7 +210,11 @@ def _tests(route: Route, units: dict[str, Pairs], rng: np.random.Generator) -> I
 
 
 def _alone(route: Route, kind: Kind, units: Pairs) -> list[Outcome]:
-    """For heads, the transplant with all others held. For neurons, no transplant but their own change."""
+    """The runs that test whether the units are sufficient.
+
+    For heads, the transplant is made and all other heads are frozen. For neurons, no transplant is made, and
+    the neurons are given the activations that they have under the transplant.
+    """
     if kind == "neuron":
         return route.bench.batch.run(route.setting(s, kind, units, route.moved[s]) for s in route.swaps)
     others = np.ones((route.model.n_layers, route.model.n_heads), dtype=bool)

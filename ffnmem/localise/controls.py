@@ -76,7 +76,10 @@ def pool_of(model: Model, facts: Sequence[Fact], controls: Facts | None, seed: i
 
 
 class Pool:
-    """Control facts, in an order that the seed alone decides, so that like facts share their controls."""
+    """The facts from which controls are drawn, with caches of their prompts and of the model's outcomes.
+
+    The seed alone decides their order, so that similar facts get the same controls and share the cached work.
+    """
 
     def __init__(self, model: Model, facts: Sequence[Fact], seed: int) -> None:
         self.model, self.seed = model, seed
@@ -129,7 +132,7 @@ class Pool:
         return self._spellings[fact.answer]
 
     def relation(self, fact: Fact) -> str:
-        """The fact's own, or else that of a control with its wording, or else its wording."""
+        """The fact's relation, or else that of a control with the same wording, or else its first wording."""
         named = (self._relations[text] for text in _forms(fact) if text in self._relations)
         return fact.relation or next(named, _forms(fact)[0])
 
@@ -140,7 +143,7 @@ class Pool:
         return {answer for own in (fact, *same) for answer in (own.answer, *own.aliases)}
 
     def like_subjects(self, fact: Fact) -> list[str]:
-        """Other subjects of the relations in which the controls know this one: countries for a country."""
+        """Subjects of the same kind: those of any relation in which a control has this fact's subject."""
         script = script_of(fact)
         relations = dict.fromkeys(map(self.relation, self._index["subject", script, fact.subject]))
         others = (other.subject for name in relations for other in self._index["relation", script, name])

@@ -1,7 +1,9 @@
 """A circuit's edges: how much of one unit's change reaches the answer through another unit, directly.
 
-An edge is a path along the residual stream alone, with every sub-layer between its ends held. Its effect is
-the fall of the answer's log-probability when only that path carries the peer's activation (Wang et al. 2022).
+An edge is a path along the residual stream alone, with every sub-layer between its two units frozen. Its
+effect is measured by path patching (Wang et al. 2022). In a peer's prompt under the transplant, only this
+path is given the source unit's activation without the transplant, and the effect is the fall of the answer's
+log-probability.
 """
 
 from collections.abc import Sequence

@@ -1,8 +1,12 @@
-"""The search for neurons that erase one fact: greedy rounds that are held back by controls.
+"""A greedy search for neurons that erase one fact and spare its controls.
 
-Each round takes the units whose estimated part in the fact most exceeds a penalty for their part in the
-controls. Some controls are then run with those units zeroed. If they moved, the round is undone and the
-penalty grows. If not, the penalty eases and the fact's gradient is taken again.
+A unit's part in a prompt is its estimated contribution to the answer's log-odds (see `gates.py`). Its gain is
+its mean part in the fact's wordings, and its penalty is a weighted sum of its parts in the controls.
+
+Each round adds the units whose gain most exceeds their penalty. Some controls are then run with all the
+chosen units zeroed. If their probabilities change too much, the round is undone and the penalty's weight
+doubles. Otherwise the round is kept, the weight may fall, and the gains are estimated again with the chosen
+units zeroed.
 """
 
 from collections.abc import Sequence
@@ -37,7 +41,7 @@ class Settings:
     same_answer: float = 1.2
     """The weight of its part in facts with the same answer."""
     same_subject: float = 0.25
-    """The weight of its part in the subject's other facts. Below 1, so that the subject's units are found."""
+    """The weight of a unit's part in the subject's other facts. Below 1, so such units can be chosen too."""
     growth: float = 2.0
     """A round multiplies the number of units by at most this."""
     checked: int = 3
@@ -45,7 +49,7 @@ class Settings:
     moved: float = 0.3
     """A round is undone if it changes either kind's probability by more than this share."""
     easing: float = 0.85
-    """The penalty's weight is multiplied by this after a round that moved them by under half of that."""
+    """The penalty's weight is multiplied by this if a round changes the controls by under half of `moved`."""
     least_weight: float = 0.5
     most_undone: int = 3
     erased: float = 0.001
@@ -106,7 +110,9 @@ class _Search:
         self._before = [sum(clean[p].prob for p in prompts) for prompts in self.checked]
         self._whole = sum(clean[p].prob for p in self.wordings)
         self._weight, self._undone = 1.0, 0
-        # Outside the subject lie the answer's own neurons, and only facts with that answer give them away.
+        # Outside the subject's tokens, many neurons promote the answer whatever the fact. Only controls with
+        # the same answer reveal such neurons, so those positions count only if there are enough such
+        # controls.
         warned = len({prompt.fact.id for prompt in target.controls.get("same_answer", ())}) >= 3
         self._elsewhere = SETTINGS.elsewhere if warned else 0.0
         self.update([clean[p] for p in self.wordings])

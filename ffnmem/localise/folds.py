@@ -1,4 +1,8 @@
-"""A fact's evidence, split several ways into a part that chooses neurons and a part that judges them."""
+"""Three-fold cross-validation over a fact's evidence: its wordings, its peers and its controls.
+
+Each split has a choosing part, on which neurons are selected, and a held-out judging part, on which they are
+evaluated.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +28,11 @@ class Part:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`folds` holds each split's choosing and judging parts. `unseen` names the test on held-out wordings."""
+    """A fact's wordings and peers, with the (choosing, judging) parts of each split in `folds`.
+
+    `unseen` names the test on held-out wordings. It is "paraphrase", or "new_context" if the fact has one
+    usable wording, which is then tested after different lead-ins.
+    """
 
     fact: Fact
     wordings: list[Prompt]
@@ -34,7 +42,7 @@ class Evidence:
 
 
 def gather(pool: Pool, prompts: Sequence[Prompt], *, controlled: bool = True) -> Evidence:
-    """Each split holds out a third of the wordings, the peers and the control facts, so all of them judge."""
+    """Collect a fact's evidence, and split it so that each wording, peer and control is held out in turn."""
     groups = swap_wordings(pool, prompts)
     wordings = list(chain(*groups))
     others = found if len(found := peers(pool, wordings[0])) >= FEWEST_PEERS else []

@@ -1,4 +1,9 @@
-"""Gradients in gates: one gate a unit, shared by all of a prompt's positions."""
+"""Estimate each unit's contribution to an answer by the gradient with respect to its gate.
+
+A gate is an imagined multiplier on one unit's activation, equal to 1 and shared by the prompt's positions.
+Its gradient is activation × gradient, summed over the positions. It has nothing to do with a gated FFN's
+gate.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -28,9 +33,10 @@ _BEFORE_SUBJECT = 6
 
 @dataclass(frozen=True)
 class Gates:
-    """Each unit's estimated part in the answer's log-odds, from all positions and from the subject's alone.
+    """Each unit's estimated contribution to the answer's log-odds, from all positions and from the subject's.
 
-    Log-odds, because the log-probability of a sure answer barely moves until much of its support is gone.
+    Log-odds are used because the log-probability of a near-certain answer barely moves until much of its
+    support is gone.
     """
 
     prob: float

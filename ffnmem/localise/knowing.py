@@ -40,17 +40,20 @@ _AT_A_TIME = 64
 @splits(prepare=settle_controls)
 @isolated
 def knows(model: Model, facts: Facts, *, controls: Facts | None = None) -> pd.DataFrame:
-    """One row a fact, judged on its first usable prompt.
+    """Test which facts the model knows. Each fact gets one row, from its first usable prompt.
 
-    A fact is `known` when two things hold. First, its answer is `likely`: far above a blind guess, and
-    either `correct` or ahead of its rivals. The rivals are the relation's other answers of the same length,
-    or without those, all tokens that could be an answer. `beaten_by` names a rival that is ahead, and
-    `may_be_right` says that it is of the second kind, so that no control shows it to be wrong. Second,
-    the subject causes that: `gain` is the rise of the log-probability over eight other subjects, and its
-    95% interval starts above log 2. Where there are no other subjects to try, the answer must be correct.
+    A fact is `known` when two things hold. First, its answer is `likely`: far more probable than a blind
+    guess, and either `correct` or ahead of its rivals. The rivals are the relation's other answers with the
+    same number of tokens. If there are none, any token that could be an answer is a rival. `beaten_by` names
+    a rival that is ahead. `may_be_right` is True if that rival is only such a token, so that no control fact
+    shows it to be wrong.
+
+    Second, the subject must be what makes the answer likely. `gain` is the answer's log-probability minus its
+    mean log-probability with up to eight other subjects in the prompt, and the 95% interval of `gain` must
+    start above log 2. Where there are no other subjects to try, the answer must be correct.
 
     The relation's other facts are those in `controls`, by default the facts given and the bundled ones.
-    `copyable` marks an answer that stands in the prompt or holds the subject, as in Mexico → Mexico City.
+    `copyable` marks an answer that appears in the prompt or overlaps the subject, as in Mexico → Mexico City.
     """
     facts = list(dict.fromkeys(as_facts(facts)))
     fetch_replies(model, facts)
@@ -108,7 +111,11 @@ def copyable(prompt: Prompt) -> bool:
 
 
 class _Contest(NamedTuple):
-    """Whether the fact's own pass shows that its answer has lost, and to what, or the rivals to score."""
+    """The result of comparing an answer with its rivals, as far as the fact's own forward pass decides it.
+
+    `lost` is True if the answer is too improbable, or is behind the rival `beaten_by`. `to_score` holds the
+    rivals that may be ahead and need a forward pass of their own.
+    """
 
     lost: bool = False
     beaten_by: str = ""

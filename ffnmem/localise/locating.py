@@ -53,13 +53,15 @@ def locate(
 ) -> pd.DataFrame:
     """At most `k` neurons for each fact, in the order in which they were chosen.
 
-    `"specific"` seeks neurons whose removal at all positions erases the fact and spares its controls: facts
-    from `controls` with its relation, its answer or its subject, and unrelated ones. These default to the
-    other facts given and the bundled ones. `"gradient"` is the same estimate with no regard for controls,
-    `"random"` is chance, and `"knowledge_neurons"` is Dai et al.'s choice, which takes `options`.
+    The method `"specific"` seeks neurons that erase the fact when they are zeroed at all positions, but spare
+    its controls. The controls are facts from `controls` that share the fact's relation, answer or subject,
+    and unrelated facts. `controls` defaults to the other facts given and the bundled ones. `"gradient"` ranks
+    neurons by gradient × activation and ignores the controls, `"random"` draws them at random, and
+    `"knowledge_neurons"` is Dai et al.'s method, which takes `options`.
 
-    `"transplant"` seeks the neurons that carry the fact into other subjects' prompts, for `patch` with
-    `at="subject"`. With `spare="name"`, all `k` together also leave the other subject's name in place.
+    `"transplant"` seeks neurons whose activations at the subject, when copied into a prompt about another
+    subject, make the model give this fact's answer. Use them in `patch` with `at="subject"`. With
+    `spare="name"`, the `k` neurons are chosen so that the model can still repeat the other subject's name.
     """
     check_choice("method", method, (*ERASING, "transplant"))
     if spare is not None and (spare, method) != ("name", "transplant"):

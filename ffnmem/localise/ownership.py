@@ -1,4 +1,7 @@
-"""Whose neurons erase a fact? They are zeroed, and held-out wordings and controls are measured."""
+"""Zero the neurons that erase a fact, and measure held-out wordings and controls.
+
+The controls show whether the neurons are specific to the fact, or also serve its subject, relation or answer.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,13 +35,18 @@ from ffnmem.units import Pairs
 # The sizes at which the curve of erasure is measured, beside the search's own limit.
 _SIZES = (5, 20, 60)
 _CHOOSING_WORDINGS, _PATCHED_PEERS, _RIVAL_CONTROLS = 3, 2, 2
-# No more random sets are run if each of the first leaves this many more nats than the located set does.
+# The remaining random sets are skipped if each of the first `_FIRST_SAMPLES` sets leaves the answer's
+# log-probability over `_CLEAR_LEAD` nats higher than the located neurons do.
 _FIRST_SAMPLES, _CLEAR_LEAD = 19, 1.0
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A changed run: whose units it changes, and what it tests. `k` marks a point of the curve."""
+    """One run with some units changed. `choice` and `test` are as in `Verdict.effects`.
+
+    `sample` numbers a random set. If `k` is above 0, the run is the point of the erasure curve for `k`
+    neurons.
+    """
 
     choice: str
     test: str
@@ -50,7 +58,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class Erasure:
-    """What all facts' tests share. `baselines` names those of "null" and "rival" that are searched too."""
+    """The settings of the erasure test, which all facts share.
+
+    `baselines` names the extra searches to run: "null" for a wrong answer, and "rival" for attention's
+    channels.
+    """
 
     pool: Pool
     choose: Selector

@@ -1,4 +1,4 @@
-"""A fact's peers: its own wordings asked of other subjects of the same kind, which have other answers."""
+"""A fact's peers: other subjects of the same kind that have other answers, such as Spain for France."""
 
 import re
 from collections import Counter
@@ -66,10 +66,12 @@ class Peer:
 
 
 def peers(pool: Pool, wording: Prompt) -> list[Peer]:
-    """Subjects of the fact's relation. Failing those, like subjects that the model answers with confidence.
+    """The fact's peers, taken first from the controls that have the fact's relation.
 
-    Like subjects come from the controls that know the fact's subject, or else are proposed by the model.
-    Those with as many tokens as the fact's subject and answer come first, since they align exactly.
+    If those are too few, similar subjects are added, each with the answer that the model confidently gives
+    for it. They come from other relations in which the controls have the fact's subject, or else the model
+    proposes them. Peers with as many tokens as the fact's subject and answer come first, since they align
+    exactly.
     """
     fact, model = wording.fact, pool.model
     if not wording.subject:

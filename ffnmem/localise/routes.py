@@ -1,4 +1,7 @@
-"""Where a transplanted fact goes: the heads and neurons that change at the answer, and holding them back."""
+"""Follow a transplant to the answer's position: which heads and neurons change there, and which matter.
+
+To hold a unit is to freeze it, under the transplant, at the activation that it has without the transplant.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,10 +37,10 @@ class Recorded:
 
 
 class Route:
-    """Peers' prompts as they are, the `base` runs, and with the subject's neurons `moved` into them.
+    """Two recorded runs of each peer's prompt: `base` is unchanged, and `moved` has `neurons` transplanted.
 
-    The transplant is in force while the engine keeps its passes, so a change at the answer costs only the
-    answer's tokens, from its own layer up.
+    The engine caches its passes with the transplant applied. A further change at the answer therefore
+    recomputes only the answer's tokens, from the changed layer up.
     """
 
     def __init__(

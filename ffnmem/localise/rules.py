@@ -26,7 +26,7 @@ class Thresholds:
     moved: float = 0.25
     """The share of the answer that the name-sparing transplant must move."""
     name_kept: float = 0.5
-    """The share of the peer's name that it must leave."""
+    """The share of the probability of the peer's name that the name-sparing transplant must leave."""
     least_name: float = 0.02
     """The mean probability below which a model counts as unable to repeat a name."""
     erased: float = 0.5
@@ -196,7 +196,10 @@ class Findings:
 
     @cached_property
     def p_value(self) -> float:
-        """The share of sets, the located one included, that leave as little of the same wording."""
+        """The share of neuron sets, random or located, that lower the answer as far as the located set does.
+
+        Each random set is compared with its split's located set on the same held-out wording.
+        """
         random, located = self.tested("paraphrase", "random"), self.tested("paraphrase")
         paired = random.merge(located.drop_duplicates(["split", "prompt"]), on=["split", "prompt"])
         return (1 + (paired["logprob_after_x"] <= paired["logprob_after_y"]).sum()) / (1 + len(paired))
@@ -208,7 +211,8 @@ class Findings:
             rows = rows.assign(fall=(rows["prob_before"] - rows["prob_after"]).clip(lower=0))
             groups = [own for _, own in rows.groupby("control")] if kind == "same_subject" else [rows]
             each = [share_of(own["fall"], own["prob_before"]) for own in groups]
-            # Of several facts, one that is surely harmed decides, and all must be surely spared.
+            # Take the largest bounds over the facts. The kind then counts as harmed if any one fact clearly
+            # is, and as spared only if every fact clearly is.
             low, high = np.array([harm[1:] for harm in each] or [(np.nan, np.nan)]).T
             self._harms[kind] = Estimate(
                 max(each, default=Estimate()).value,

@@ -37,13 +37,16 @@ _LEAST_DIFFERENCE = 1.0
 def ffn_share(model: Model, facts: Facts, *, controls: Facts | None = None, seed: int = 0) -> pd.DataFrame:
     """The share of each fact that moves when one `part`'s outputs at the subject are swapped with a peer's.
 
-    A peer is another subject of the same kind. The margin is log p(the fact's answer) − log p(the peer's).
-    `share` is how far the swap moves it, in both directions, over how far the whole change of subject does.
-    `low` and `high` are its 95% interval over pairs. `later_ffn` leaves out the first FFN, which in many
-    models is little more than an embedding. The `readout` "name" asks only for the subject's own name, and
-    so shows how much of a share is the word's identity and not knowledge.
+    A peer is another subject of the same kind, and the margin is log p(the fact's answer) − log p(the peer's
+    answer). `share` is the change in the margin that the swap causes, divided by the change that replacing
+    the whole subject causes. The swap is made in both directions, and the two changes are averaged. `low` and
+    `high` give the 95% interval over pairs of prompts.
 
-    A share is NaN if the fact has no peers, or the model doesn't tell its subject from theirs.
+    The part `later_ffn` leaves out the first FFN, which in many models is little more than an embedding. Rows
+    whose `readout` is "name" use prompts that only ask the model to repeat the subject's name. They show how
+    much of a share reflects the subject's identity and not knowledge about the subject.
+
+    A share is NaN if the fact has too few peers, or if replacing the subject barely changes the margin.
     """
     facts = list(dict.fromkeys(as_facts(facts)))
     pool, tables = pool_of(model, facts, controls, seed), []

@@ -1,4 +1,9 @@
-"""Pairs of prompts that differ in their subject, and runs of one with the other's activations there."""
+"""Pairs of prompts that differ only in their subject, and activation patching between them.
+
+A swap is such a pair: one wording with the fact's subject, and the same wording with a peer's. A transplant
+runs the peer's prompt with some neurons, at the subject's tokens, set to their activations in the fact's
+prompt.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -45,9 +50,10 @@ _LEAD_INS = {
 
 @dataclass(frozen=True, eq=False)
 class Swap:
-    """One wording with the fact's subject, the `source`, and with a peer's, the `base`.
+    """One wording in three forms.
 
-    Both end in the source's answer. `own` is the base with the peer's answer.
+    `source` has the fact's subject and the fact's answer. `base` has a peer's subject and is scored on the
+    fact's answer. `own` has the peer's subject and the peer's answer.
     """
 
     source: Prompt
@@ -67,7 +73,7 @@ class Swap:
 
 
 def led_in(model: Model, wording: Prompt, number: int) -> Prompt:
-    """The wording after a few words that say nothing."""
+    """The wording after a lead-in: a short neutral phrase such as "Here is a fact." `number` picks which."""
     alone, lines = wording.alone, _LEAD_INS[script_of(wording.fact)]
     led = first_prompt(model, alone.with_lead_in(lines[number % len(lines)]))
     # It keeps its wording's number, which says that it is no new wording.
@@ -77,12 +83,14 @@ def led_in(model: Model, wording: Prompt, number: int) -> Prompt:
 
 
 def swap_wordings(pool: Pool, wordings: Sequence[Prompt]) -> list[list[Prompt]]:
-    """The wordings to test, in groups of which one must never judge another. The seed decides their order.
+    """The wordings to test, in groups that cross-validation must keep together. The seed decides their order.
 
-    Left out are those that hold the answer, and those in which the model knows it far less well than in its
-    best. With few wordings each is repeated after a lead-in, and a lone one stands in for others that way.
-    A subject that opens a causal model's text always gets a lead-in, since the model rests its attention on
-    the first position, whose activations are huge and nearly the same for any token.
+    Wordings are left out if they contain the answer, or make it far less probable than the best wording does.
+    If few remain, each is grouped with a copy that has a lead-in. If only one remains, its copies are
+    separate groups, and stand in for paraphrases.
+
+    A wording whose subject is at position 0 always gets a lead-in. A causal model uses that position as an
+    attention sink, and its activations are huge and nearly the same for any token.
     """
     model, distinct = pool.model, list({prompt.ids: prompt for prompt in wordings}.values())
     usable = [p for p in distinct if p.subject and not copyable(p)] or distinct
@@ -108,7 +116,7 @@ def fact_swaps(model: Model, wordings: Sequence[Prompt], others: Sequence[Peer],
 
 
 def name_swaps(model: Model, fact: Fact, others: Sequence[Peer], count: int, lines: slice) -> list[Swap]:
-    """The same in some of the prompts that ask only for the subject's name."""
+    """Like `fact_swaps`, but with prompts whose answer is the subject's own name. `lines` selects these."""
     subject, naming = str(fact.subject), _NAMING[script_of(fact)][lines]
     wordings = [p for line in naming for p in encode_fact(model, Fact(line, subject, subject=subject))]
     return fact_swaps(model, wordings, [replace(peer, answer=peer.subject) for peer in others], count)
@@ -126,7 +134,11 @@ def _swaps(model: Model, pairs: Iterable[tuple[Prompt, Peer]]) -> Iterable[Swap]
 
 
 class Bench:
-    """Some swaps' unchanged runs, with the activations at their subjects, kept for many changed runs."""
+    """The cached unchanged runs of some swaps, from which many transplants can be run cheaply.
+
+    `clean` holds each prompt's outcome, and `states` its activations at the subject. `target` maps each swap
+    to the peer's prompt into which activations are transplanted.
+    """
 
     def __init__(
         self,
@@ -136,9 +148,9 @@ class Bench:
         own: bool = False,
         screen: Screen | None = None,
     ) -> None:
-        """With `own`, changed runs ask for the peer's own answer in place of the source's.
+        """With `own`, a transplant is scored on the peer's own answer, and not on the fact's.
 
-        With a `screen`, `effects` is only good for ranking.
+        With a `screen`, `effects` may be computed in bfloat16, and is only accurate enough for ranking.
         """
         self.model, self.swaps, self.screen = model, swaps, screen
         self.target = {swap: swap.own if own else swap.base for swap in swaps}

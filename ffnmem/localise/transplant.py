@@ -1,8 +1,9 @@
 """The search for neurons at the subject that carry a fact into other subjects' prompts.
 
-A neuron's first score is (its activation at the source − at the peer) × the gradient of the answer's
-log-probability, averaged over points on the way from the peer to the source. Each later round transplants
-the best neurons so far, takes the same product there, and adds it to the scores.
+A neuron's first score is (its activation in the fact's prompt − that in the peer's) × the gradient of the
+answer's log-probability. As in integrated gradients, the product is averaged over points between the two
+prompts' activations. Each later round transplants the best neurons so far, computes the same product under
+that transplant, and adds it to the scores.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,10 +22,12 @@ Scores = Float[Tensor, "layer neuron"]
 # How far from the peer's activations the gradient is taken. Near the source the answer no longer changes.
 _POINTS = (0.05, 0.15, 0.3, 0.6)
 _ROUNDS, _SPARING_ROUNDS, _SWAPS_A_ROUND = 2, 4, 5
-# The first weight of the name against the answer, and how far a round moves the scores for a full shortfall.
+# `_NAME_WEIGHT` weighs harm to the peer's name against gain for the answer in the first scores. `_STEP` is
+# the step size of each later round, which is scaled by how far the prompts fall short of `_WANTED`.
 _NAME_WEIGHT, _STEP = 1.3, 1.5
-# The shares of the answer's and of the name's probability that the rounds aim for. The name's has room to
-# fall.
+# The probabilities that the rounds aim for, as multiples of the answer's and the name's unchanged
+# probabilities. The name's target is above 1, so the search protects the name even before its probability has
+# fallen.
 _WANTED = {"answer": 0.9, "name": 1.6}
 
 
@@ -57,7 +60,8 @@ def carriers(
 def sparing_the_name(bench: Bench, first: dict[Swap, Scores], names: Bench, k: int) -> Scores:
     """Scores whose best `k` neurons move the answer of the swaps in `first`, and leave the peer's own name.
 
-    A round adds to the scores only for the prompts that fall short, so it doesn't push an answer that is won.
+    Each prompt's update is weighted by how far the prompt falls short of `_WANTED`, so a prompt that has
+    reached its target adds nothing.
     """
     size = _size(torch.stack(list(first.values())).mean(0), k)
     # Where the neurons barely touch the name, their scores for it are noise and must not be scaled up.

@@ -43,13 +43,16 @@ def pooled(effects: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 class Verdict:
     """The tables that `verify` measured. The answers, the labels and the sentences are computed from them.
 
-    neurons: The first split's erasing neurons, as from `locate`.
-    effects: Each prompt that judged the erasing neurons. `choice` says whose units were changed: the
-        "located" neurons, "random" sets, the "null" neurons of a wrong answer, or the "rival" channels of
-        attention. `test` says what the prompt is to the fact.
+    neurons: The neurons that erase each fact when they are zeroed, as from `locate`. They come from the first
+        of the three cross-validation splits.
+    effects: The effect of changing units on each held-out prompt. `choice` says which units were changed: the
+        "located" neurons, "random" sets, the "null" neurons found for a wrong answer, or the "rival" channels
+        of attention. `test` says how the prompt relates to the fact, such as "paraphrase" or "same_relation".
     known, shares: The tables of `knows` and `ffn_share`.
-    carriers: The first split's neurons for a transplant, best first.
-    transplants, erasures: The prompts behind the two curves, and behind the name-sparing transplant.
+    carriers: The first split's neurons for a transplant, best first. A transplant copies the neurons'
+        activations at the fact's subject into a prompt about another subject.
+    transplants, erasures: The measurements, prompt by prompt, from which `curves` is computed. `transplants`
+        also holds those for the "beyond_name" and "routed" questions of `answers`.
     peers: The other subjects that were used, with their answers.
     few: The number of neurons that counts as few.
     """
@@ -87,13 +90,17 @@ class Verdict:
     def labels(self) -> pd.DataFrame:
         """A row for each fact: its `label`, `p_value`, each test's change, the `missing` tests, and counts.
 
-        The label says whose the erasing neurons are. It is "not localised" if the FFNs don't carry the fact,
-        if the search erased less than half of it, or if it harmed unrelated facts or text. Otherwise it is
-        the first of "subject", "relation" and "answer" whose controls are harmed, or else "fact-specific".
-        Harmed means a loss of over a quarter of their probability, and of over half of any other kind's.
-        Where an interval spans a threshold, or a needed control is missing, the label is "undecided".
+        The label says what the erasing neurons are specific to. It is "not localised" if the FFNs don't carry
+        the fact, or if zeroing the neurons erases less than half of the fact or harms unrelated facts or
+        text. Otherwise it is "subject", "relation" or "answer", for the first of these kinds of control that
+        is harmed, or "fact-specific" if none is. A kind of control counts as harmed if it loses over a
+        quarter of its probability, and over half as much as any other kind loses.
 
-        `carry_50`, `carry_80`, `erase_50` and `erase_80` are the neurons that carry or erase those shares.
+        The label is "undecided" if an interval spans a threshold, a needed control is missing, or `p_value`
+        is above 0.05. A fact that the model doesn't know is labelled "unknown to the model".
+
+        `carry_50` and `carry_80` are the numbers of neurons needed to carry 50% and 80% of the answer to
+        other subjects. `erase_50` and `erase_80` are the numbers needed to erase those shares.
         """
         counts, rows = self.neurons["fact"].value_counts(), []
         for fact, table in self._by_fact.groupby("fact", sort=False):
@@ -116,13 +123,17 @@ class Verdict:
     def answers(self) -> pd.DataFrame:
         """For each fact and `question`: the `answer`, "yes", "no" or "unclear", its `value` and 95% interval.
 
-        known: Does the model know it? The value is the subject's gain in nats, as in `knows`.
-        in_ffn: Do the FFNs at the subject carry it? The value is their share, as in `ffn_share`.
-        beyond_name: Is that more than which word the subject is? The value is the share of the answer that
-            neurons move to other subjects while they leave those subjects' names in place.
-        few_neurons: Do at most 0.5% of the neurons carry half of it? The value is their number.
-        own_neurons: Are the neurons that erase it this fact's own? The value is the largest harm to controls.
-        routed: Do a few heads carry it to the answer? The value is the share of a transplant that they stop.
+        known: Does the model know the fact? The value is the subject's gain in nats, as in `knows`.
+        in_ffn: Do the FFNs at the subject carry the fact? The value is their share, as in `ffn_share`.
+        beyond_name: Do the FFNs carry more than the subject's identity? The value is the share of the answer
+            that a transplant moves to other subjects, with neurons chosen to leave those subjects' names
+            intact.
+        few_neurons: Do at most 0.5% of the neurons carry half of the answer? The value is the number needed.
+        own_neurons: Are the erasing neurons specific to this fact? The value is the largest share of
+            probability that controls with the same subject, relation or answer lose.
+        routed: Do a few heads carry the fact to the answer's position? The value is the share of a
+            transplant's effect that is lost when those heads are frozen at their values without the
+            transplant.
         """
         rows = [
             (fact, question, answer, *estimate)
@@ -140,7 +151,11 @@ class Verdict:
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        """The held-out `share` that `k` neurons, "found" or "random", "transplant" or "erase"."""
+        """The `share` of the answer that `k` neurons carry or erase on held-out prompts, with its interval.
+
+        `curve` is "transplant" or "erase". `choice` is "found" for the search's neurons, and "random" for
+        matched random ones.
+        """
         parts = {
             ("transplant", carried): self.transplants[self.transplants["choice"].isin(["found", "random"])],
             ("erase", removed): self.erasures.replace({"choice": {"located": "found"}}),

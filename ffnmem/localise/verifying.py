@@ -57,13 +57,17 @@ def verify(
 ) -> Verdict:
     """Ask of each fact whether it is stored in the FFN weights. `Verdict.answers` lists the questions.
 
-    Neurons are chosen on two thirds of a fact's wordings, peers and controls, and judged on the rest, in
-    three splits. `method` is the search for neurons that erase the fact. It takes up to `k`, by default
-    0.5% of all, and up to `samples` matched random sets give its p-value. Harm to ordinary text is measured
-    on the first texts of `corpus`, by default the package's own. The verdict is about the answer, and
-    ignores a rival.
+    The tests are cross-validated in three splits. In each, neurons are chosen on two thirds of the fact's
+    wordings, peers (other subjects of the same kind) and control facts, and are evaluated on the held-out
+    third.
 
-    `baselines` also aims the search at a wrong answer and at attention's channels. No answer rests on them.
+    `method` is the search for neurons that erase the fact, as in `locate`. The search chooses up to `k`
+    neurons, by default 0.5% of all, and its p-value comes from up to `samples` matched random sets. Harm to
+    ordinary text is measured on the first texts of `corpus`, by default the package's own. A fact's rival
+    answer, `against`, is ignored.
+
+    With `baselines`, the search is also run for a wrong answer, and over attention's channels in place of
+    neurons. These two results are for comparison, and don't affect the verdict.
     """
     most = few(checked(model))
     k = most if k is None else k

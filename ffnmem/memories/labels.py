@@ -107,9 +107,10 @@ def labels(
 
 
 def _label(activations: Float[ndarray, "prompt role"], sides: list[_Items], signs: Sequence[int]) -> Label:
-    """The first group, in the order of the choosing half, whose claim holds on the held-out half.
+    """Label a neuron by the first group of items for which "it fires for this group" holds on held-out items.
 
-    The k-th group that is tried gets 1/(k(k + 1)) of the significance level, and these shares sum to 1.
+    Groups are tried in the order of their p-values on the choosing half of the items. To correct for multiple
+    tests, the k-th group gets 1/(k(k + 1)) of the significance level, and these shares sum to 1.
     """
     views = [
         (

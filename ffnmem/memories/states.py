@@ -81,8 +81,9 @@ def unembed(
 ) -> Float[Tensor, "*vector vocabulary"]:
     """The logits that the model would give if its last block had left `vectors` in the residual stream.
 
-    With `written_by`, they are instead what that layer's FFN adds to the stream, and are read as
-    `project_values` reads a value: for a masked model, in the context of `corpus`.
+    With `written_by`, the vectors are instead taken as outputs of that layer's FFN, and are projected onto
+    the vocabulary as `project_values` projects a value. A masked model's nonlinear head is then linearised at
+    masked tokens of `corpus`.
     """
     vectors = torch.as_tensor(vectors).detach()
     if vectors.shape[-1:] != (checked(model).d_model,) or not vectors.numel():

@@ -1,1 +1,1 @@
-"""Loading a model, turning text into tokens, and the engine that runs changed forward passes."""
+"""Loading a model, turning text into tokens, and running a model's parts with hooks."""

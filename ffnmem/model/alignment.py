@@ -13,8 +13,9 @@ Mention = tuple[int, ...]
 def align(target: Passage, source: Passage) -> list[int]:
     """For each position of `target`, the position of `source` that plays the same role.
 
-    The n-th answer position meets the n-th. The subject's mentions are paired outwards from the answer. They
-    and the stretches around them meet first to first and last to last, and evenly between.
+    The n-th answer position is matched with the n-th. The subject's mentions are paired in order of their
+    distance from the answer. Within each mention, and each stretch of text around the mentions, the first
+    tokens are matched, the last tokens are matched, and the tokens in between are spread evenly.
     """
     (own_before, own_after), (before, after) = _mentions_by_side(target), _mentions_by_side(source)
     pairs = [*zip(own_before, before, strict=False), *zip(own_after, after, strict=False)]

@@ -78,7 +78,10 @@ class Checkpoint:
         return found
 
     def _stamp(self, weight: Tensor) -> tuple[int, ...]:
-        """Torch counts each write to a tensor, except one through `.data`, which a sample has to show."""
+        """A cheap signature that changes when the weight does: its identity, its version and a sample's hash.
+
+        Torch's version counter misses writes through `.data`, so the sample is needed to detect those.
+        """
         flat = (
             weight.detach().mT if weight.ndim > 1 and not weight.is_contiguous() else weight.detach()
         ).flatten()

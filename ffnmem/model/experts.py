@@ -135,9 +135,10 @@ class Mixture:
         return (output, *own[1:]) if isinstance(own, tuple) else output
 
     def _route(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any], list[Tensor]]:
-        """Run the model's own code up to the experts and the dense part's down projection.
+        """Run the FFN's own `forward`, with stubs for the experts and the dense part's down projection.
 
-        Those return unit vectors, so the output's first two entries are the gains that the model gives them.
+        The stubs record their inputs, and return the first and the second unit vector. The output's first two
+        entries are then the factors by which the model scales the experts' output and the dense part's.
         """
         ffn, seen, factors = self.ffn, {}, []  # type: ignore[var-annotated]
 

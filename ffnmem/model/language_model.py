@@ -32,9 +32,13 @@ class Model:
     """A transformer that `load_model` has checked.
 
     `memory` is the budget in bytes for a call's working tensors, beside the weights and the results.
-    `shares_prefix` says whether variants of a prompt can reuse the positions before their first change,
-    and `shares_layers` the layers below it. `shares_rows` says whether they can lie end to end in one row.
-    `refusals` holds each assumption that fails, with the reason.
+
+    Three flags say which of the engine's shortcuts are valid for this model. With `shares_prefix`, a changed
+    run can reuse the unchanged run's positions before its first change. With `shares_layers`, it can reuse
+    the layers below that change. With `shares_rows`, several inputs can be packed into one row of a batch.
+
+    Some functions assume a property of the model, such as having dense FFNs. `refusals` maps each assumption
+    that this model breaks to the reason, and `require` raises an error that gives the reason.
     """
 
     network: Network

@@ -1,4 +1,8 @@
-"""A bridged transformer cut into embedding, blocks and head, with its hook points by name."""
+"""A transformer cut into embedding, blocks and head, with its hook points by name.
+
+The bridge is TransformerLens's `TransformerBridge`, which wraps a `transformers` model and adds hook points.
+A site is one of the tensors in each layer that can be read or changed.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator

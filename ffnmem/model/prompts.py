@@ -32,11 +32,11 @@ class Passage:
     `tokens` labels each position with the characters it covers; the bytes of one character share its label.
     `spans` gives the characters of `sentence` that each position of `body` covers. The other positions are
     special tokens. `noise` is added to the word embeddings. `lead` counts tokens that `with_sink` has added.
-
     `subject` holds the positions of every mention of the subject.
 
-    `others` are the same input with the answer's aliases and, if it is `contested`, last with its rival.
-    A copy made by `dataclasses.replace` has none.
+    `others` holds the same input with each of the answer's aliases. If the answer has a rival, `contested` is
+    True, and the input with the rival comes last. `sides` lists this passage and then its `others`. A copy
+    made by `dataclasses.replace` has no `others`.
     """
 
     ids: tuple[int, ...]
@@ -171,7 +171,11 @@ def first_prompt(model: Model, fact: Fact) -> Prompt:
 
 
 def own_reply(model: Model, prompt: Prompt) -> Reply | None:
-    """The plain model's reply to the prompt's question. None for a statement, and for a borrowed frame."""
+    """The unchanged model's reply to the prompt's question, or None if the prompt has no reply of its own.
+
+    A statement has none, and a masked model gives none. A question with a swapped subject or an added lead-in
+    has none either, because it is scored inside the reply to the original question.
+    """
     fact, origin = prompt.fact, prompt.fact.first_asked
     if (
         prompt.reply_start is None

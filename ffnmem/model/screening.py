@@ -1,6 +1,7 @@
-"""Matrix products in bfloat16, for the passes of a search that only ranks units.
+"""Matrix products in bfloat16, for searches that need little precision.
 
-Processors with bfloat16 instructions multiply twice as fast in it. Nothing that is reported is computed so.
+Processors with bfloat16 instructions multiply twice as fast in that format. It is used to rank units, and to
+find an edit's keys and targets. The effects of those units and edits are then measured in fp32.
 """
 
 from collections.abc import Iterator

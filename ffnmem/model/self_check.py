@@ -1,4 +1,4 @@
-"""The self-check: what every model must pass, and what only some verbs assume."""
+"""The self-check at load: compare the engine with the model's own forward pass, and note what works."""
 
 from collections.abc import Sequence
 from contextlib import suppress

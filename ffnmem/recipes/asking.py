@@ -24,10 +24,11 @@ _GIVE_ANSWER = "Give the answer with --answer."
 
 
 class Asked(NamedTuple):
-    """`notes` say what was taken from where.
+    """The fact that was built from a user's input, with `notes` that say where its missing parts came from.
 
-    With `own_answer`, the answer is merely what the model says, and nothing may be called correct.
-    `other_answer` is what the model's reply to a question gives instead of the answer, for use as `against`.
+    `own_answer` is True if the answer is only what the model says, so that it must not be called correct. If
+    the prompt is a question and the model's reply gives a different answer, `other_answer` holds that answer,
+    which can be used as the fact's `against`.
     """
 
     fact: Fact

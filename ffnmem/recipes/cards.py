@@ -1,4 +1,4 @@
-"""Cards: what fires a neuron or where a head attends, and what each does to a fact's prompt."""
+"""Cards: short summaries of what fires a neuron or where a head attends, and of its effect on a fact."""
 
 import io
 from collections.abc import Iterator
@@ -46,10 +46,11 @@ _STRONG, _SELECTIVE = 0.5, 10
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Cards:
-    """A card for each row of `neurons`. A notebook shows them, and `Run.html` puts them in a report.
+    """A card for each row of `neurons`. A notebook shows the cards, and `Run.html` puts them in a report.
 
-    `triggers` and `values` are the whole tables of `find_triggers` and `project_values`. A card shows them
-    only where its row's `triggers_hold` and `projection_holds` say that they mean something.
+    `triggers` and `values` are the whole tables of `find_triggers` and `project_values`. A card shows its
+    triggers only if they are strong and selective (the column `triggers_hold` of `neurons`), and its value's
+    tokens only if these agree with the neuron's measured effect (the column `projection_holds`).
     """
 
     neurons: pd.DataFrame

@@ -22,7 +22,8 @@ from ffnmem.recipes.cards import Cards, head_cards, neuron_cards
 from ffnmem.reports.circuit_view import circuit_view, shown_units
 from ffnmem.tracing.causal_trace import trace
 
-# How many neurons get a card, are zeroed for the figure in the text, and are summed in the map.
+# The numbers of neurons that get a card, that are zeroed for the result quoted in the report's text, and
+# whose scores are summed in the attribution map.
 SHOWN, SWITCHED, MAPPED = 10, 20, 1000
 RANDOM_SETS, NOISE_SAMPLES = 10, 2
 # The numbers of neurons that are zeroed, one after another, in trying to correct a wrong answer.

@@ -51,11 +51,15 @@ def edit_in_batches(
     on_batch: Callable[[dict[str, Any]], None] | None = None,
     **options: Any,
 ) -> tuple[Edit, pd.DataFrame]:
-    """Call `edit(..., after=)` on each batch in turn, by default with MEMIT. The same call resumes.
+    """Call `edit(..., after=)` on each batch of rewrites in turn, by default with MEMIT.
 
-    Returns the whole edit and its retention: after each batch the number of `edits` held, the `mean` percent
-    whose new answer is on top with its interval, and the counts `failed` and `lost`. `on_batch` gets each
-    new row. The run's `chunks/` keeps the latest edit, so rewrites added at the end cost only their own time.
+    Returns the whole edit and a table of retention, with a row for each batch. `edits` counts the rewrites
+    made so far, and `mean` is the percentage of them whose new answer is the model's top answer, with a 95%
+    interval from `low` to `high`. `failed` and `lost` count the facts in `Edit.failed` and `Edit.lost`.
+    `on_batch` is called with each new row.
+
+    The latest edit is saved in the run's `chunks/` folder. Repeating an interrupted call therefore resumes
+    it, and rewrites that are appended to the list don't cause the earlier full batches to be computed again.
     """
     check_count("batch_size", batch_size)
     run, given = run if isinstance(run, Run) else Run(run), as_rewrites(rewrites)

@@ -20,7 +20,7 @@ SECONDS = 5.0
 LONGEST_SECONDS = 60.0
 GROWTH = 16
 OVERHEAD = 0.02
-# This many items' rows say how many the others will have.
+# Once this many items have been computed, their rows are used to estimate the size of the whole table.
 TELLING = 4
 
 log = logging.getLogger(__name__)
@@ -56,10 +56,11 @@ class InProcess:
 
 
 class Pace:
-    """The weight of the next chunk, from the times of those before it.
+    """Chooses the weight of the next chunk from the times that earlier chunks took.
 
-    A chunk should take `SECONDS`. Where each call has a fixed cost, seen by comparing the lightest chunk with
-    the heaviest, chunks lengthen until that cost is `OVERHEAD` of their time or they take `LONGEST_SECONDS`.
+    A chunk's weight is its number of items or, for a corpus, of characters. A chunk should take `SECONDS`.
+    The fixed cost of a call is estimated by comparing the lightest chunk with the heaviest. If there is such
+    a cost, chunks grow until it is the share `OVERHEAD` of their time, or until they take `LONGEST_SECONDS`.
     """
 
     def __init__(self) -> None:

@@ -32,7 +32,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Job:
-    """A verb and its arguments but the model. `first` names its second parameter, `over` the one to split."""
+    """A verb, with all its arguments except the model.
+
+    `first` is the name of the parameter that follows the model, and `over` is that of the parameter to split.
+    """
 
     verb: Callable[..., Any]
     arguments: dict[str, Any]
@@ -110,7 +113,7 @@ class Job:
 
 
 def make_job(verb: Callable[..., Any], model: Any, values: Sequence[Any], options: dict[str, Any]) -> Job:
-    """Name the arguments of `verb(model, *values, **options)`, and let the verb see them whole."""
+    """Bind the arguments of `verb(model, *values, **options)` to names, and run the verb's `prepare` rule."""
     while isinstance(verb, partial) and not verb.args:
         options, verb = verb.keywords | options, verb.func
     try:

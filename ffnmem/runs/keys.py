@@ -1,4 +1,4 @@
-"""The hash of all that a value can reach, as cloudpickle finds it, made the same in every process."""
+"""Hashes for cache keys. A hash covers all that a value refers to, and is the same in every process."""
 
 import os
 import sys

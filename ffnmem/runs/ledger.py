@@ -1,4 +1,8 @@
-"""The manifest's list of the files that a run wrote. A file that differs from its entry is never lost."""
+"""Write and remove a run's files, and record their checksums in the manifest.
+
+A file that no longer matches its checksum may hold a user's changes. It is moved to `superseded/`, and never
+overwritten or deleted.
+"""
 
 import logging
 from pathlib import Path

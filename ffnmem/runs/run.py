@@ -51,10 +51,11 @@ class Run:
             }
 
     def table(self, name: str, verb: Callable[..., Any], model: Any, *inputs: Any, **options: Any) -> Any:
-        """Return `verb(model, *inputs, **options)`, computed in saved chunks, and save it as `name`.
+        """Return `verb(model, *inputs, **options)`, computed in saved chunks, and save the result as `name`.
 
-        Chunks are reused only while the model, the arguments, all that the verb can reach and the software
-        are the same. `ffnmem.splitting` says how a verb is split.
+        `verb` is a function of a model that returns tables, such as `verify`. Saved chunks are reused only if
+        the model, the arguments, the software's versions, and the code and data that the verb refers to are
+        all unchanged. `ffnmem.splitting` says how a verb's input is split into chunks.
         """
         layout.check_name(name)
         if not hasattr(model, "fingerprint"):
@@ -131,7 +132,11 @@ class Run:
             manifest.unlist(listed, set(product(("results", "figures", "blocks"), names)))
 
     def start_afresh(self) -> None:
-        """Empty the report. The next `report()` deletes the run's files that it doesn't show. Chunks stay."""
+        """Empty the report, but keep the saved chunks.
+
+        The next call of `report()` deletes the files that earlier runs wrote and that the new report doesn't
+        show.
+        """
         with manifest.editing(self.folder) as listed:
             self._obsolete.update(
                 layout.listed_paths(self.folder, listed), ledger.written(self.folder, listed)
@@ -180,7 +185,8 @@ class Run:
 
     def _key(self, job: Job, about: dict[str, Any]) -> str:
         arguments = job.identity()
-        # An argument that is one word may name a folder. The run's own changes all the time.
+        # A string argument may name a folder, whose contents then belong in the key. Folders that contain the
+        # run's own folder are left out, because the run keeps changing them.
         words = [
             Path(value) for value in arguments.values() if isinstance(value, str) and value[:1].isalnum()
         ]
@@ -200,7 +206,12 @@ class Run:
                 self._inherited = set()
 
     def _is_another(self, fingerprint: str, name: str) -> bool:
-        """Whether the report still shows earlier models, and this one takes the place of one or is new."""
+        """Whether saving the result `name`, from the model with this fingerprint, makes the old report stale.
+
+        That is so if the report still shows a model's results from an earlier run, and this model differs
+        from the one that computed `name` then. If `name` is new, the model must differ from all the earlier
+        ones.
+        """
         earlier = self._earlier_models
         known = [earlier[name]] if name in earlier else earlier.values()
         return fingerprint not in known and any(("results", title) in self._inherited for title in earlier)

@@ -1,6 +1,7 @@
-"""The package's own code as this process imported it. An install from git changes more often than a version.
+"""A hash of the package's own source, for the keys of runs. The version number changes too rarely for that.
 
-The source is read when this module is imported. It needs only the standard library, so that it can be first.
+The source is read when this module is imported. The module needs only the standard library, so that the
+package can import it before anything else.
 """
 
 import hashlib
@@ -22,6 +23,10 @@ _PROCESS = os.urandom(8).hex()
 
 
 def running() -> str:
-    """A name for the code that runs. After an edit it is a mix of old and new, as in no other process."""
+    """A hash that identifies the code that is running.
+
+    If the files have changed since import, this process may run a mix of old and new modules. The hash then
+    gets a suffix that is unique to the process, so that no other process reuses its chunks.
+    """
     now = _on_disk()
     return now if now == IMPORTED else now + _PROCESS

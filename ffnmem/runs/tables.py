@@ -25,9 +25,10 @@ def tables_of(name: str, result: Any) -> dict[str, pd.DataFrame]:
 
 
 def _flat(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
-    """The outcome of a `groupby` or a pivot as plain columns.
+    """The result of a `groupby` or a pivot as a table with plain columns.
 
-    An index of numbers may hold years, so it goes only if it numbers the rows, or a verb's keys are there.
+    An unnamed integer index may hold data, such as years, so it becomes a column. It is dropped only if it
+    just numbers the rows, or if the table has a `fact` or `layer` column to identify them.
     """
     table = table.to_frame() if isinstance(table, pd.Series) else table
     spare = is_numbered(table) and (

@@ -11,10 +11,11 @@ from ffnmem.model.prompts import Prompt
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    """One row of a trace, which is listed under `layer` and `positions`.
+    """One row of a trace's table, which is listed under `layer` and `positions`.
 
-    It restores `site` over `layers`, at the clean prompt's `restored` positions. Those equal `positions`,
-    except that the positions which predict the answer are all restored together.
+    To measure the row, the clean values of `site` are restored in `layers`, at the clean prompt's `restored`
+    positions. `restored` equals `positions`, except that the positions which predict the answer are all
+    restored together.
     """
 
     site: Site

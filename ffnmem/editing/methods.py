@@ -208,13 +208,16 @@ def _layers(model: Model, options: Options) -> list[int]:
 def _located(
     model: Model, groups: Sequence[Sequence[Rewrite]], layers: list[int], options: Options
 ) -> Located:
-    """Each fact's neurons in the layers. They are located from its edited wording alone."""
-    facts = list(dict.fromkeys(rewrite.fact for group in groups for rewrite in group))
-    neurons = options.neurons
-    if neurons is None:
-        # One at a time, or the other rewrites would be each fact's controls.
-        alone = (first_prompt(model, fact).alone for fact in facts)
-        neurons = pd.concat(locate(model, fact, k=int(options["k"]), seed=options.seed) for fact in alone)
+    """Each fact's neurons in the layers, located from its edited wording. Held-out controls play no part."""
+    facts = {rewrite.fact: rewrite for group in groups for rewrite in group}
+
+    def found(rewrite: Rewrite) -> pd.DataFrame:
+        """One fact at a time, or the other rewrites would be its controls."""
+        fact = first_prompt(model, rewrite.fact).alone
+        controls = Neighbors(model, [rewrite], options.controls, held_out=False).facts or [fact]
+        return locate(model, fact, k=int(options["k"]), controls=controls, seed=options.seed)
+
+    neurons = pd.concat(map(found, facts.values())) if options.neurons is None else options.neurons
     located, units = {}, as_neurons(model, neurons)
     for name, pairs in ((fact.id, units.of(fact)) for fact in facts):
         located[name] = pairs[[layer in layers for layer in pairs[:, 0]]]

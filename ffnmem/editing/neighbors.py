@@ -29,12 +29,12 @@ class Neighbors:
         self.model, self._held_out = model, held_out
         self.edited = {rewrite.fact.subject for rewrite in rewrites} - {None}
         controls = bundled_like(rewrite.fact for rewrite in rewrites) if controls is None else controls
-        usable = [
+        self.facts = [
             fact
             for fact in control_facts([], controls)
             if fact.subject in self.edited or is_held_out(fact.subject or fact.prompt) == held_out
         ]
-        self.pool = Pool(model, usable, seed=0)
+        self.pool = Pool(model, self.facts, seed=0)
 
     def subjects(self, fact: Fact) -> list[str]:
         """The other subjects of the fact's relation, and then those of the subject's kind."""

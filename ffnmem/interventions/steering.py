@@ -1,14 +1,14 @@
 """Activation steering: add a vector to a site."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from ffnmem.engine.variants import Change, Steps
 from ffnmem.interventions.base import Intervention
 from ffnmem.model.language_model import Model
-from ffnmem.model.network import Site
+from ffnmem.model.network import PUBLIC_SITES, Site
 from ffnmem.model.places import At, as_place
 from ffnmem.validation import check_choice, indices
 
@@ -25,7 +25,7 @@ class Steer(Intervention):
 
     def __post_init__(self) -> None:
         # BERT and models with parallel blocks have no one tensor to change between attention and the FFN.
-        check_choice("site", self.site, [name for name in get_args(Site) if name != "middle"])
+        check_choice("site", self.site, [name for name in PUBLIC_SITES if name != "middle"])
         try:
             vector = torch.as_tensor(self.vector, dtype=torch.float32)
         except (TypeError, ValueError, RuntimeError) as error:

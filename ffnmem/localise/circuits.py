@@ -21,6 +21,7 @@ from ffnmem.localise.erasure import Choice
 from ffnmem.localise.folds import Evidence, gather
 from ffnmem.localise.graph_export import write_graph
 from ffnmem.localise.routes import Route, few_heads
+from ffnmem.localise.sentences import about_circuit, carries_enough
 from ffnmem.localise.swaps import Bench, Swap, fact_swaps
 from ffnmem.localise.transplant import carriers, first_scores
 from ffnmem.model.language_model import Model
@@ -72,30 +73,16 @@ class Circuit:
     @property
     def sentences(self) -> list[str]:
         """A line for each stage."""
-        full = self.tests.sort_values("k", kind="stable").groupby(["stage", "test", "choice"])["value"].last()
+        lines = about_circuit(self.tests, self.heads)
+        if self.carries:
+            heads, neurons = self.tests.query("test == 'writes'")["value"]
+            lines[-1] += f" Heads write {heads:z.0%} of the answer directly, and FFNs {neurons:z.0%}."
+        return lines
 
-        def said(stage: str, test: str) -> str:
-            return (
-                f"{full.get((stage, test, 'found'), np.nan):z.0%} (random ones: "
-                f"{full.get((stage, test, 'random'), np.nan):z.0%})"
-            )
-
-        carry = (
-            f"{len(self.subject_neurons):,} neurons at the subject carry "
-            f"{said('subject_neurons', 'sufficiency')} of the answer to other subjects, in wordings that "
-            "didn't choose them."
-        )
-        if not full["subject_neurons", "sufficiency", "found"] >= 0.1:
-            return [carry, "That is too little to follow any further."]
-        names = ", ".join(f"{row.layer}.{row.head}" for row in self.heads.head(3).itertuples())
-        return [
-            carry,
-            f"Holding {len(self.heads)} heads at the answer, led by {names}, removes "
-            f"{said('heads', 'necessity')} of that.",
-            f"Holding {len(self.answer_neurons)} neurons there removes "
-            f"{said('answer_neurons', 'necessity')}. Heads write {full['heads', 'writes', 'all']:z.0%} "
-            f"of the answer directly, and FFNs {full['answer_neurons', 'writes', 'all']:z.0%}.",
-        ]
+    @property
+    def carries(self) -> bool:
+        """Whether the subject's neurons carry enough of the answer for the later stages to mean anything."""
+        return carries_enough(self.tests)
 
     def save_graph(self, path: str | PathLike[str]) -> Path:
         """Write the circuit as the JSON attribution graph that Neuronpedia and circuit-tracer view."""

@@ -143,10 +143,17 @@ class Pool:
         return {answer for own in (fact, *same) for answer in (own.answer, *own.aliases)}
 
     def like_subjects(self, fact: Fact) -> list[str]:
-        """Subjects of the same kind: those of any relation in which a control has this fact's subject."""
+        """Subjects of the same kind: those of any relation in which a control has this fact's subject.
+
+        A subject that the controls have only as an answer, as they have Lisbon, is like that relation's other
+        answers.
+        """
         script = script_of(fact)
-        relations = dict.fromkeys(map(self.relation, self._index["subject", script, fact.subject]))
-        others = (other.subject for name in relations for other in self._index["relation", script, name])
+        role = "subject" if self._index["subject", script, fact.subject] else "answer"
+        relations = dict.fromkeys(map(self.relation, self._index[role, script, fact.subject]))
+        others = (
+            getattr(other, role) for name in relations for other in self._index["relation", script, name]
+        )
         return [name for name in dict.fromkeys(others) if name and fact.subject and name != fact.subject]
 
     def related(self, fact: Fact) -> dict[str, Iterator[Fact]]:

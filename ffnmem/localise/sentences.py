@@ -57,6 +57,11 @@ def about_peers(peers: pd.DataFrame) -> list[str]:
     return [f"Other subjects used: {shown}{more}{origin}."] if shown else []
 
 
+def carries_enough(tests: pd.DataFrame) -> bool:
+    carried = tests.query("stage == 'subject_neurons' and test == 'sufficiency' and choice == 'found'")
+    return bool(carried["value"].iloc[-1] >= LIMITS.least_carried)
+
+
 def about_circuit(tests: pd.DataFrame, heads: pd.DataFrame) -> list[str]:
     """A line for each stage of a circuit, from its tables. All figures are from held-out prompts."""
     full = tests.sort_values("k", kind="stable").groupby(["stage", "test", "choice"])[["k", "value"]].last()
@@ -67,7 +72,7 @@ def about_circuit(tests: pd.DataFrame, heads: pd.DataFrame) -> list[str]:
 
     count, share, random = measured("subject_neurons", "sufficiency")
     lines = [f"{count} neurons at the subject carry {share} of the answer to other subjects {random}."]
-    if not full.loc[("subject_neurons", "sufficiency", "found"), "value"] >= LIMITS.least_carried:
+    if not carries_enough(tests):
         return [*lines, "That is too little to follow any further."]
     names = ", ".join(f"{row.layer}.{row.head}" for row in heads.head(3).itertuples())
     count, share, random = measured("heads", "necessity")

@@ -46,6 +46,7 @@ _LEAD_INS = {
     "en": ["Here is a fact. ", "We looked it up. ", "Everyone knows this. ", "Let me remind you. "],
     "zh": ["众所周知，", "我们查过资料。", "大家都知道，", "请记住，"],
 }
+LEAD_IN_COUNT = max(map(len, _LEAD_INS.values()))
 
 
 @dataclass(frozen=True, eq=False)

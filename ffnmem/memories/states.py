@@ -1,7 +1,7 @@
 """The parts from which to build a method: a model's inputs, its hidden states, and its head."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -13,7 +13,7 @@ from ffnmem.engine.unembedding import Readout, masked_text
 from ffnmem.facts.corpus import Corpus
 from ffnmem.facts.fact import Fact
 from ffnmem.model.language_model import Model, checked
-from ffnmem.model.network import Site
+from ffnmem.model.network import PUBLIC_SITES, Site
 from ffnmem.model.places import At, as_place
 from ffnmem.model.prompts import Passage, encode, excerpts, whole_text
 from ffnmem.model.scope import isolated
@@ -63,7 +63,7 @@ def hidden_states(
     `each(passage, states)` is kept in place of the states, so that a long corpus needs little memory.
     """
     passages, at = tokenize(model, inputs), as_place(at)
-    check_choice("site", site, [name for name in get_args(Site) if name != "gate" or model.network.gated])
+    check_choice("site", site, [name for name in PUBLIC_SITES if name != "gate" or model.network.gated])
     kept = {}
     for batch in batches(model, sorted(dict.fromkeys(passages), key=len), "Reading states"):
         for passage, states in zip(batch.prompts, read_site(batch, at, site), strict=True):  # type: ignore[arg-type]
@@ -88,7 +88,7 @@ def unembed(
     vectors = torch.as_tensor(vectors).detach()
     if vectors.shape[-1:] != (checked(model).d_model,) or not vectors.numel():
         raise ValueError(f"Expected vectors of {model.d_model} numbers, not the shape {list(vectors.shape)}.")
-    rows = vectors.reshape(-1, model.d_model).to(model.device, model.dtype)
+    rows = vectors.reshape(-1, model.d_model).to(model.device, model.arithmetic)
     if written_by is None:
         logits = model.network.head(rows)
     else:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,8 @@ Site = Literal[
     "ffn",
     "residual",
 ]
+# The sites that users can name. A mixture's routing is read by `experts`, and held by `HoldRouting`.
+PUBLIC_SITES = [site for site in get_args(Site) if site != "routing"]
 Call = dict[str, Any]
 
 # The shorter names, such as mlp.hook_out, are other tensors on BERT, BLOOM and Gemma 2.

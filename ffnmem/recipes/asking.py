@@ -13,7 +13,7 @@ from ffnmem.interventions.generation import NAME_TOKENS, mask_fillings, written
 from ffnmem.interventions.measuring import score
 from ffnmem.model.chat import reply_to
 from ffnmem.model.language_model import Model
-from ffnmem.model.prompts import encode_fact, first_prompt, own_reply
+from ffnmem.model.prompts import encode_fact, first_prompt
 from ffnmem.model.scope import isolated
 
 # A masked model's answer is taken if the geometric mean of its tokens' probabilities reaches this.
@@ -26,15 +26,12 @@ _GIVE_ANSWER = "Give the answer with --answer."
 class Asked(NamedTuple):
     """The fact that was built from a user's input, with `notes` that say where its missing parts came from.
 
-    `own_answer` is True if the answer is only what the model says, so that it must not be called correct. If
-    the prompt is a question and the model's reply gives a different answer, `other_answer` holds that answer,
-    which can be used as the fact's `against`.
+    `own_answer` is True if the answer is only what the model says, so that it must not be called correct.
     """
 
     fact: Fact
     notes: tuple[str, ...]
     own_answer: bool
-    other_answer: str | None = None
 
 
 @isolated
@@ -73,10 +70,7 @@ def fact_for(
         notes.append(
             f"Took the model's own answer, {fact.answer}, which may be wrong. Give another with --answer."
         )
-    said = (
-        own_reply(model, first_prompt(model, replace(fact, paraphrases=()))) if is_question(prompt) else None
-    )
-    return Asked(fact, tuple(notes), own, said.said if said and said.kind == "other" else None)
+    return Asked(fact, tuple(notes), own)
 
 
 def _with_bundled(model: Model, fact: Fact, bundled: Fact) -> Fact:

@@ -84,7 +84,9 @@ def circuit_parts(
             listed.append(table.loc[nodes.isin(drawn).to_numpy(), list(chosen)].assign(role=role))
     every = neuron_cards(model, pd.concat(listed), fact, corpus=corpus, bank=bank)
     cards = _cards_part(
-        replace(every, neurons=every.neurons.head(len(chosen))), carrying, printed=bool(found)
+        replace(every, neurons=every.neurons.head(len(chosen))),
+        carrying,
+        printed=bool(found and found.carries),
     )
     return [_circuit_part(model, fact, found, every), cards] if found else [cards]
 

@@ -9,7 +9,7 @@ from ffnmem import plot
 from ffnmem.facts.fact import Fact, Facts, as_facts
 from ffnmem.localise.controls import control_facts, sharing_controls
 from ffnmem.localise.knowing import knows
-from ffnmem.localise.swaps import led_in
+from ffnmem.localise.swaps import LEAD_IN_COUNT, led_in
 from ffnmem.localise.verifying import verify
 from ffnmem.model.language_model import Model
 from ffnmem.model.prompts import check_subject, encode_fact, first_prompt
@@ -71,8 +71,9 @@ def study(
 
 def _check(model: Model, fact: Fact) -> None:
     check_subject(model, first_prompt(model, fact))
-    for prompt in encode_fact(model, fact):
-        led_in(model, prompt, 2)  # the longest lead-in must fit too
+    longest = max(encode_fact(model, fact), key=len)
+    for number in range(LEAD_IN_COUNT):
+        led_in(model, longest, number)  # The verdict may put any of these before a wording.
 
 
 def _traced(model: Model, facts: list[Fact], run: Run, seed: int) -> list[Section]:

@@ -13,6 +13,7 @@ from ffnmem.editing import targets
 from ffnmem.editing.covariance import Ordinary
 from ffnmem.editing.keys import Reading, read_keys
 from ffnmem.editing.lookalikes import Lookalikes
+from ffnmem.editing.neighbors import is_held_out
 from ffnmem.editing.rome_memit import RETRY
 from ffnmem.editing.training_prompts import lessons, write_at
 from ffnmem.facts.corpus import bundled_corpus
@@ -251,3 +252,18 @@ def test_half_precision(tiny_folder):
 def test_a_mistake_is_named(tiny, rewrites, options, cause):
     with pytest.raises(ValueError, match=cause):
         ffnmem.edit(tiny("gpt2"), rewrites, **{"corpus": CORPUS, **options})
+
+
+def test_neurons_are_located_against_the_given_controls_that_are_not_held_out(tiny, monkeypatch):
+    seen = []
+
+    def locate(model, fact, *, controls, **options):
+        seen.extend(controls)
+        return ffnmem.locate(model, fact, controls=controls, **options)
+
+    monkeypatch.setattr("ffnmem.editing.methods.locate", locate)
+    fact, *controls = ffnmem.load_facts("bundled", language="en", relations=["capital"], limit=12)
+    ffnmem.edit(tiny("gpt2"), ffnmem.Rewrite(fact, "Nowhere"), method="swap", k=2, controls=controls)
+    preserved = [control for control in controls if not is_held_out(control.subject)]
+    assert 0 < len(preserved) < len(controls)
+    assert seen == preserved

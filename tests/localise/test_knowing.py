@@ -5,6 +5,7 @@ import pytest
 import ffnmem
 from ffnmem import Fact
 from ffnmem.localise import knowing
+from ffnmem.localise.controls import Pool
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bert"])
@@ -73,3 +74,11 @@ def test_without_related_facts_an_answer_must_beat_the_models_other_answers(real
     assert table["prediction"].tolist() == ["the", "the"]
     assert table[["likely", "beaten_by"]].to_numpy().tolist() == [[True, ""], [False, "Japan"]]
     assert table["may_be_right"].tolist() == [False, True]
+
+
+def test_a_subject_that_the_controls_have_only_as_an_answer_is_like_the_other_answers(tiny):
+    capitals = {"Portugal": "Lisbon", "Spain": "Madrid", "Peru": "Lima"}
+    controls = [Fact("The capital of [X] is", city, subject=land) for land, city in capitals.items()]
+    pool = Pool(tiny("gpt2"), controls, seed=0)
+    assert set(pool.like_subjects(Fact("[X] lies in", "Portugal", subject="Lisbon"))) == {"Madrid", "Lima"}
+    assert set(pool.like_subjects(Fact("[X] lies in", "Europe", subject="Spain"))) == {"Portugal", "Peru"}

@@ -5,6 +5,7 @@ import torch
 
 import ffnmem
 from ffnmem import Fact, Span, hidden_states, tokenize, unembed
+from tests import tiny as tiny_models
 from tests.oracle import scaled
 
 TEXTS = ["The capital of France is Paris, and France is large.", "France", "Rome is old."]
@@ -84,3 +85,17 @@ def test_an_ffns_output_is_read_as_a_value_is(tiny, architecture):
 def test_mistakes_are_named(tiny, call, message):
     with pytest.raises(ValueError, match=message):
         call(tiny("bert"))
+
+
+def test_half_precision_weights_do_not_round_the_vectors_that_are_read(tmp_path):
+    folder = tiny_models.save("llama", tmp_path / "llama", torch.bfloat16)
+    half, full = (ffnmem.load_model(folder, dtype=dtype) for dtype in ("bf16", "fp32"))
+    vectors = torch.randn(3, half.d_model, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(unembed(half, vectors), unembed(full, vectors), atol=1e-5, rtol=1e-5)
+
+
+def test_routing_is_not_a_site_that_can_be_named(tiny):
+    with pytest.raises(ValueError, match="Unknown site"):
+        hidden_states(tiny("gpt2"), FACT, "routing")
+    with pytest.raises(ValueError, match="Unknown site"):
+        ffnmem.Steer([1.0], layer=0, site="routing")

@@ -78,7 +78,11 @@ def peers(pool: Pool, wording: Prompt) -> list[Peer]:
         return []
     others = islice(pool.related(fact)["same_relation"], 2 * MOST_PEERS)
     found = _encoded(model, wording, (Peer(o.subject, o.answer, "controls") for o in others if o.subject))
-    for more in (lambda: pool.like_subjects(fact)[: 2 * MOST_PEERS], lambda: _proposed(pool, wording)):
+    for more in (
+        lambda: pool.like_subjects(fact)[: 2 * MOST_PEERS],
+        lambda: _in_parallel(model, wording) if model.masked else [],
+        lambda: _proposed(pool, wording),
+    ):
         if len(found) < _ENOUGH:
             taken = {peer.subject for peer in found}
             found |= _answered(pool, wording, [name for name in more() if name not in taken])
@@ -127,6 +131,19 @@ def _answered(pool: Pool, wording: Prompt, subjects: Sequence[str]) -> dict[Peer
     return {peer: found[peer] for peer in sure if counts[peer.answer] <= max(2, len(asked) // 3)}
 
 
+def _in_parallel(model: Model, wording: Prompt) -> list[str]:
+    """Names that a masked model puts in a second sentence, as in "Lisbon lies in Portugal. _ lies in _."."""
+    ids, vocabulary, mask = wording.ids, model.vocabulary, wording.ids[wording.answer[0]]
+    answer, opening = dict(zip(wording.answer, wording.targets, strict=True)), len(vocabulary.opening)
+    stated = [answer.get(n, token) for n, token in enumerate(ids[: len(ids) - len(vocabulary.closing)])]
+    blank = [mask if n in wording.subject else token for n, token in enumerate(ids)][opening:]
+    if len(stated) + len(blank) > vocabulary.context:
+        return []
+    masks = tuple(len(stated) - opening + n for n in wording.subject)
+    both = replace(wording, ids=(*stated, *blank), answer=masks, targets=(mask,) * len(masks))
+    return _names(model, _likely_fills(model, [both]), str(wording.fact.subject))
+
+
 def _proposed(pool: Pool, wording: Prompt) -> list[str]:
     """Names that the model lists beside the subject."""
     model, subject = pool.model, str(wording.fact.subject)
@@ -140,6 +157,11 @@ def _proposed(pool: Pool, wording: Prompt) -> list[str]:
     else:
         openings = [whole_text(model, line.replace("[X]", subject)) for line in lines]
         written = continuations(model, openings * _PROPOSALS, _NAME_TOKENS, seed=seed_for(pool.seed, subject))
+    return _names(model, written, subject)
+
+
+def _names(model: Model, written: list[list[int]], subject: str) -> list[str]:
+    """The other names among some written tokens, the commonest first."""
     names = (_name(model.vocabulary.text(ids), like=subject, whole=model.masked) for ids in written)
     return [
         name

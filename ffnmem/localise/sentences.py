@@ -53,7 +53,10 @@ def about_peers(peers: pd.DataFrame) -> list[str]:
     """A line that names the other subjects, if there are any."""
     shown = ", ".join(f"{peer.subject} → {peer.answer}" for peer in peers.head(_SHOWN_PEERS).itertuples())
     more = f" and {len(peers) - _SHOWN_PEERS} more" if len(peers) > _SHOWN_PEERS else ""
-    origin = " (the model's own answers, which may be false)" * ("model" in set(peers["origin"]))
+    own = peers["origin"] == "model"
+    origin = f" ({'the' if own.all() else 'some are the'} model's own answers, which may be false)" * bool(
+        own.any()
+    )
     return [f"Other subjects used: {shown}{more}{origin}."] if shown else []
 
 

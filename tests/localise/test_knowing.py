@@ -6,6 +6,8 @@ import ffnmem
 from ffnmem import Fact
 from ffnmem.localise import knowing
 from ffnmem.localise.controls import Pool
+from ffnmem.localise.peers import peers
+from ffnmem.model.prompts import first_prompt
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bert"])
@@ -82,3 +84,10 @@ def test_a_subject_that_the_controls_have_only_as_an_answer_is_like_the_other_an
     pool = Pool(tiny("gpt2"), controls, seed=0)
     assert set(pool.like_subjects(Fact("[X] lies in", "Portugal", subject="Lisbon"))) == {"Madrid", "Lima"}
     assert set(pool.like_subjects(Fact("[X] lies in", "Europe", subject="Spain"))) == {"Portugal", "Peru"}
+
+
+def test_a_masked_model_proposes_subjects_of_the_same_kind_from_a_parallel_sentence(real, monkeypatch):
+    monkeypatch.setattr("ffnmem.localise.peers._proposed", lambda *_: [])
+    model, fact = real("google-bert/bert-base-chinese"), Fact("[X]位于[Y]省。", "福建", subject="厦门")
+    found = peers(Pool(model, [fact], seed=0), first_prompt(model, fact))
+    assert {("南京", "江苏"), ("青岛", "山东")} <= {(peer.subject, peer.answer) for peer in found}

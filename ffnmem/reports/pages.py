@@ -15,7 +15,8 @@ import pandas as pd
 from fontTools import subset
 from noto_cjk_sans_jp_regular import FONT_PATH
 
-README_ROWS = 60
+# A longer summary is linked from the README, and not printed in it.
+README_ROWS = 15
 SIGNATURE = "<!-- Written by ffnmem, which replaces this file each time it reports. -->"
 
 

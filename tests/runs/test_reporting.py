@@ -165,3 +165,13 @@ def test_a_report_shows_no_figure_of_an_earlier_table(tmp_path):
     for report in (run.report, lambda: ffnmem.report(tmp_path)):
         with pytest.raises(ValueError, match="Draw 'own' again"):
             report()
+
+
+def test_a_long_summary_is_linked_from_the_readme_and_not_printed(tmp_path):
+    run = Run(tmp_path)
+    for name, count in {"short": 15, "long": 16}.items():
+        run.save(name, pd.DataFrame({"word": [f"{name}row"] * count}), summary=True)
+    run.report("Title", [], [Section("Both", (), ["short", "long"])])
+    readme = (tmp_path / "README.md").read_text("utf-8")
+    assert (readme.count("shortrow"), readme.count("longrow")) == (15, 0)
+    assert "[long.csv](summaries/long.csv) has 16 rows." in readme

@@ -18,7 +18,7 @@ from ffnmem.plot import BLACK, BLUE, GREY, RED, axes, relation_name, themed
 FACTORS = {"zeroed": 0.0, "doubled": 2.0}
 # The selection uses only the largest scores, which a loose integral already has right.
 TOLERANCE = 0.05
-RESAMPLES = 2000
+FACTS_A_RELATION, RESAMPLES = 6, 2000
 OURS, BASELINE = "integrated gradients", "activation"
 PAPER = {
     (OURS, "zeroed"): -0.290,
@@ -56,7 +56,9 @@ def effects(model: ffnmem.Model, facts: list[ffnmem.Fact], chosen: pd.DataFrame)
 def reproduce(study: Study, usable: list[ffnmem.Fact]) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """The paper's facts, the neurons that each method chooses for them, and those neurons' effects."""
     model = study.model("google-bert/bert-base-cased")
-    facts = sample(usable, study.pick(10 * len({fact.relation for fact in usable}), quick=6), seed=0)
+    facts = sample(
+        usable, study.pick(FACTS_A_RELATION * len({fact.relation for fact in usable}), quick=6), seed=0
+    )
     facts.sort(key=lambda fact: fact.relation)
     found = {
         OURS: knowledge_neurons(study, "neurons", model, facts, tolerance=TOLERANCE),

@@ -138,7 +138,7 @@ def mistake_part(model: Model, fact: Fact, said: str) -> Part:
     row = (mended or texts[-1:])[0].iloc[0]
     text = [
         f"After zeroing the {row['k']} neurons that most favour “{said}” over “{fact.answer}”, the model "
-        f"writes “{' '.join(row['after'].split())}”.",
+        f"writes “{' '.join(row['after'].split()).rstrip('.。')}”.",
         "Other wordings and other facts were not checked."
         if mended
         else f"Zeroing {' or '.join(map(str, MISTAKEN[:-1]))} did not bring the answer either.",

@@ -18,7 +18,7 @@ from ffnmem.plot import BLACK, BLUE, GREY, RED, axes, relation_name, themed
 FACTORS = {"zeroed": 0.0, "doubled": 2.0}
 # The selection uses only the largest scores, which a loose integral already has right.
 TOLERANCE = 0.05
-FACTS_A_RELATION, RESAMPLES = 6, 2000
+FACTS_A_RELATION, RESAMPLES = 10, 2000
 OURS, BASELINE = "integrated gradients", "activation"
 PAPER = {
     (OURS, "zeroed"): -0.290,

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test examples devices architectures lint reports
+.PHONY: demo test tutorial examples devices architectures lint reports
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -12,7 +12,10 @@ demo: .venv/installed
 	$(BIN)/ffnmem probe 法国的首都是 --out out/demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not tutorial"
+
+tutorial: .venv/installed
+	$(BIN)/pytest -m tutorial tests/test_docs.py
 
 examples: .venv/installed
 	$(BIN)/python -m tests.examples

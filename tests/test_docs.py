@@ -35,6 +35,7 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name in names if not re.search(rf"[`.@]{name}\b", manual)] == []
 
 
+@pytest.mark.tutorial
 def test_the_tutorial_runs_on_the_real_model_without_noise(tmp_path):
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
     NotebookClient(notebook, timeout=None, resources={"metadata": {"path": tmp_path}}).execute()

@@ -253,9 +253,9 @@ def about_peaks(tops: pd.DataFrame) -> str:
     ffn = tops.query("site == 'ffn' and role == 'subject_last'")
     places = (f"{spread(row, '.1f')} in layer {row.layer} of {row.run}" for _, row in ffn.iterrows())
     return (
-        "The maps show the mean effect of restoring each place. At the subject's last token, the most points "
-        f"that the FFN restores are {listed(places)}. A peak is chosen after the fact, so it is a little "
-        "too high. In GPT-2 XL, Meng et al. report a peak of 6.6 points, against 1.6 for attention."
+        "The curves show the mean effect of restoring each place. At the subject's last token, the most "
+        f"points that the FFN restores are {listed(places)}. A peak is chosen after the fact, so it is a "
+        "little too high. In GPT-2 XL, Meng et al. report a peak of 6.6 points, against 1.6 for attention."
     )
 
 

@@ -217,5 +217,5 @@ def draw(results: dict[str, tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
         right.set(xscale="log", xlabel="Neurons patched", ylabel="Other sense taken (%)", ylim=(-3, 103))
         right.set_xticks(own["k"], own["k"])
         right.minorticks_off()
-        right.legend(fontsize=7)
+    figure.legend(*right.get_legend_handles_labels(), loc="outside lower right", ncols=2)
     return figure

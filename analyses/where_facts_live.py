@@ -10,8 +10,10 @@ import ffnmem
 from ffnmem import Section, Verdict
 from ffnmem.plot import BLUE, ORANGE
 
-# The larger models take up to a minute a fact on one core.
-FACTS = {"bert-base-chinese": 60, "bert-base-cased": 24, "gpt2-medium": 16, "SmolLM2-360M": 8}
+# The larger models take up to two minutes a fact on one core.
+FACTS = {"bert-base-chinese": 60, "bert-base-cased": 40, "gpt2-medium": 20, "SmolLM2-360M": 12}
+# One fact in this many is tested again with another seed.
+REPEATED = 4
 CITIES = 40
 QUESTIONS = {
     "known": "Known",
@@ -53,7 +55,8 @@ LIMITS = (
 )
 
 
-def verdict_on(study: Study, name: str) -> Verdict:
+def verdicts_on(study: Study, name: str) -> tuple[Verdict, Verdict]:
+    """The verdict on a model's facts, and on some of them again with another seed."""
     source, language = MODELS[name]
     model, count = study.model(source), study.pick(FACTS[name], quick=2)
     bundled = study.facts("bundled", language=language)
@@ -62,7 +65,11 @@ def verdict_on(study: Study, name: str) -> Verdict:
     facts = known(study, f"{name}_cities", model, cities, controls, count // 4) if cities else []
     facts += known(study, f"{name}_known", model, bundled, controls, count - len(facts))
     facts.sort(key=lambda fact: fact.relation)
-    return study.run.table(name, ffnmem.verify, model, facts, controls=controls, samples=19, baselines=False)
+    options = {"controls": controls, "samples": 19, "baselines": False}
+    return (
+        study.run.table(name, ffnmem.verify, model, facts, **options),
+        study.run.table(f"{name}_again", ffnmem.verify, model, facts[::REPEATED], seed=1, **options),
+    )
 
 
 def stacked(verdicts: dict[str, Verdict], member: str) -> pd.DataFrame:
@@ -102,8 +109,10 @@ def measures(verdicts: dict[str, Verdict]) -> pd.DataFrame:
 
 
 def main(study: Study) -> None:
-    run, verdicts = study.run, {name: verdict_on(study, name) for name in MODELS}
-    run.forget(*verdicts)  # Their rows hold RAVEL's cities, and are too many to read.
+    run, verdicts, again = study.run, {}, {}
+    for name in MODELS:
+        verdicts[name], again[name] = verdicts_on(study, name)
+        run.forget(name, f"{name}_again")  # Their rows hold RAVEL's cities, and are too many to read.
     stored, answers, labels = (stacked(verdicts, member) for member in ("stored", "answers", "labels"))
     whole = pd.crosstab(stored["model"], stored["stored"]).reindex(
         index=list(MODELS), columns=["yes", "partly", "no", "unclear"], fill_value=0

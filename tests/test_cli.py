@@ -83,7 +83,7 @@ def test_study_leads_with_the_verdict_and_survives_an_unusable_fact(command, tmp
     code, printed = command("study", "facts.csv", "--model", planted.save(tmp_path / "m"), "--out", "run")
     assert code == 0
     assert printed.out.startswith("Are these 6 facts stored in the FFN weights? Yes for 6,")
-    assert "facts were left out because the model can't take them" in printed.out
+    assert "1 of 7 facts were left out because the model can't take them" in printed.out
     assert {path.stem for path in tmp_path.glob("run/figures/*.png")} == {"verdict", "trace"}
 
 

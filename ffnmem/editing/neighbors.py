@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import cycle, islice
 
 from ffnmem.facts.fact import Fact, Facts
@@ -19,8 +20,8 @@ MOST_PRESERVED, MOST_JUDGED = 24, 10
 class Neighbors:
     """One half of the control facts: the half that an edit preserves, or the `held_out` half that tests it.
 
-    A hash of a control's subject decides its half, so the subjects that ROME and MEMIT preserve are never
-    used to evaluate them. A subject of one of the `rewrites` is never used as a neighbour.
+    A hash of a control's subject decides its half, so the subjects that an edit preserves are never
+    used to evaluate it. A subject of one of the `rewrites` is never used as a neighbour.
     """
 
     def __init__(
@@ -34,7 +35,10 @@ class Neighbors:
             for fact in control_facts([], controls)
             if fact.subject in self.edited or is_held_out(fact.subject or fact.prompt) == held_out
         ]
-        self.pool = Pool(model, self.facts, seed=0)
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self.model, self.facts, seed=0)
 
     def subjects(self, fact: Fact) -> list[str]:
         """The other subjects of the fact's relation, and then those of the subject's kind."""

@@ -145,8 +145,8 @@ class Pool:
     def like_subjects(self, fact: Fact) -> list[str]:
         """Subjects of the same kind: those of any relation in which a control has this fact's subject.
 
-        A subject that the controls have only as an answer, as they have Lisbon, is like that relation's other
-        answers.
+        If the controls have the subject only as an answer, such as a country's capital, the subjects of its
+        kind are the other answers of that relation.
         """
         script = script_of(fact)
         role = "subject" if self._index["subject", script, fact.subject] else "answer"

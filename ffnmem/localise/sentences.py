@@ -145,7 +145,7 @@ def _known(own: Findings) -> str:
     if not row["likely"]:
         rival = row.get("beaten_by")
         if row.get("may_be_right"):
-            return f"{given}, and the model prefers a reply that starts “{rival}”, which may be right too"
+            return f"{given}, and the model prefers an answer that starts “{rival}”, which may be right too"
         return f"{given}, and the model prefers “{rival}”" if rival else f"{given}, which is too unlikely"
     if own.faint and known != "no":
         return f"{given}, which is too faint to test"

@@ -50,8 +50,7 @@ METHOD = (
 LIMITS = (
     "An unclear answer mostly means that a search fell short or that an interval spans its threshold, and "
     "is no evidence against storage. The facts are well-known ones, largely about places, and the models "
-    "are small. The two causal models have few facts, so their counts are rough. Each fact was tested with "
-    "one seed."
+    "are small. The two causal models have few facts, so their counts are rough."
 )
 
 
@@ -108,6 +107,33 @@ def measures(verdicts: dict[str, Verdict]) -> pd.DataFrame:
     )
 
 
+def other_seed(study: Study, verdicts: dict[str, Verdict], again: dict[str, Verdict]) -> Section:
+    """How often another seed changes the verdict, and each test's answer."""
+
+    def paired(member: str, *keys: str) -> pd.DataFrame:
+        first, second = (stacked(own, member) for own in (verdicts, again))
+        return first.merge(second, on=["model", "fact", *keys], suffixes=("", "_again"))
+
+    stored, answers = paired("stored"), paired("answers", "question")
+    same = answers["answer"] == answers["answer_again"]
+    decided = (answers[["answer", "answer_again"]] != "unclear").all(axis=1)
+    changes = pd.DataFrame(
+        {"Same answer": same, "To or from unclear": ~same & ~decided, "Between yes and no": ~same & decided}
+    )
+    table = changes.groupby(answers["question"].map(QUESTIONS).rename("Test"), sort=False).sum()
+    study.run.save("seeds", table.reset_index(), summary=True)
+    moves = stored.query("stored != stored_again").value_counts(["stored", "stored_again"])
+    listed = ", ".join(f"{count} from {first} to {second}" for (first, second), count in moves.items())
+    text = (
+        "The seed chooses the controls, and which wordings and subjects are held out. We tested "
+        f"{len(stored)} of the facts again with another seed, and {len(stored) - moves.sum()} got the same "
+        "verdict."
+        + f" The others moved: {listed}." * bool(listed)
+        + " The table counts those facts for each test."
+    )
+    return Section("Does the answer depend on the seed?", text, "seeds")
+
+
 def main(study: Study) -> None:
     run, verdicts, again = study.run, {}, {}
     for name in MODELS:
@@ -155,6 +181,7 @@ def main(study: Study) -> None:
         Section("The six tests", TESTS, ["questions", "stored", "answers"]),
         Section("How many neurons does it take?", few, "medians"),
         Section("Does a fact have neurons of its own?", owners, "labels"),
+        other_seed(study, verdicts, again),
         Section("Method", METHOD),
         Section("Limits", LIMITS),
     ]

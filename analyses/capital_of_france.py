@@ -1,18 +1,26 @@
 """One fact in two languages: 法国的首都是 on bert-base-chinese, "The capital of France is" on gpt2-medium."""
 
 from dataclasses import replace
+from math import nan
 
 from _common import Study, launch
+from _wording import listed
 
 import ffnmem
-from ffnmem import Section
+from ffnmem import Section, Verdict
 
 MODELS = {"zh": "google-bert/bert-base-chinese", "en": "openai-community/gpt2-medium"}
 LANGUAGES = {"zh": "Chinese", "en": "English"}
+QUESTION = (
+    "When a model says that the capital of France is Paris, does that come from its FFN weights? We asked "
+    "bert-base-chinese in Chinese (法国的首都是) and gpt2-medium in English. We then copied their FFNs' "
+    "activations at the word for France into the same prompt about other countries, which is called a "
+    "transplant."
+)
 METHOD = (
     "Each language is one run of the probe. The probe copies activations from the tokens of France "
     "into the same prompt about another country, and measures how much of the answer Paris goes with them. "
-    "This is called a transplant. Neurons and heads are chosen on two thirds of the wordings and countries, "
+    "Neurons and heads are chosen on two thirds of the wordings and countries, "
     "and measured on the rest. docs/verdict.md gives every test and threshold."
 )
 LIMITS = (
@@ -22,12 +30,27 @@ LIMITS = (
 )
 
 
+def answer(verdicts: dict[str, Verdict]) -> str:
+    def shares(part: str) -> str:
+        rows = {name: v.shares.set_index(["readout", "part"]) for name, v in verdicts.items()}
+        return listed(f"{own['share'].get(('answer', part), nan):.0%} in {n}" for n, own in rows.items())
+
+    stored = {verdict.stored["stored"].item() for verdict in verdicts.values()}
+    own = [name for name, verdict in verdicts.items() if verdict.labels["label"].item() == "fact-specific"]
+    erasing = f"In {listed(own)} we found" if own else "In neither model did we find"
+    return (
+        f"{'Yes, in both' if stored == {'yes'} else 'Not clearly in both'}. The share of the answer that "
+        f"goes with the FFNs' outputs is {shares('ffn')}. Without the first layer, which may only encode the "
+        f"word, it is {shares('later_ffn')}. {erasing} neurons that erase this fact and spare related ones."
+    )
+
+
 def main(study: Study) -> None:
     facts = {fact.id: fact for fact in ffnmem.load_facts("bundled")}
-    findings, evidence, tables, opening = [], [], [], []
+    verdicts, evidence, tables, opening = {}, [], [], []
     for language, name in MODELS.items():
         result = ffnmem.probe(study.model(name), facts[f"capital/France/{language}"])
-        findings.append(f"In {LANGUAGES[language]}, on {name.partition('/')[2]}: {result.findings[0]}")
+        verdicts[name.partition("/")[2]] = result.verdict
         *sections, saved = result.add_to(study.run, prefix=f"{language}_")
         tables += saved.show
         for section, part in zip(sections, result.parts, strict=True):
@@ -39,7 +62,7 @@ def main(study: Study) -> None:
             (opening if "zh_circuit" in section.show else evidence).append(titled)
     study.run.report(
         "Is the capital of France stored in a model's FFN weights?",
-        findings,
+        [QUESTION, answer(verdicts)],
         [
             *opening,
             *evidence,

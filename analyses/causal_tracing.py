@@ -96,8 +96,10 @@ METHOD = (
 )
 LIMITS = (
     "The paper draws 10 samples of noise for each fact, and this study draws fewer. That adds no bias, and "
-    "the intervals include the extra variance. gpt2-medium has few facts. A trace shows where a restored "
-    "state helps, which need not be where a fact is stored or best edited (Hase et al. 2023)."
+    "the intervals include the extra variance. gpt2-medium has few facts. The FFN is compared with "
+    "attention only at the subject's last token, though in BERT it may act at the first. A trace shows "
+    "where a restored state helps, which need not be where a fact is stored or best edited (Hase et al. "
+    "2023)."
 )
 
 
@@ -241,11 +243,14 @@ def answer(tests: pd.DataFrame) -> str:
     holds = noised.pivot_table("verdict", "run", "test", lambda v: (v == "holds").all(), sort=False) == 1
     ffn, attention = holds[list(FFN_TESTS)], holds[list(ATTENTION_TESTS)].all(axis=1)
     lead = "Yes" if holds.all(axis=None) else "Only in part" if holds.any(axis=None) else "No"
+    swapped = tests[(tests["run"] == SWAPPED) & tests["test"].isin(list(FFN_TESTS))]
     return (
         f"{lead}. Late attention passes both of its tests in {listed(holds.index[attention], 'no model')}. "
         "The FFNs at the subject pass all three of theirs in "
         f"{listed(ffn.index[ffn.all(axis=1)], 'no model')}, and none of them in "
-        f"{listed(ffn.index[~ffn.any(axis=1)], 'no model')}."
+        f"{listed(ffn.index[~ffn.any(axis=1)], 'no model')}. The way of hiding the subject matters: with "
+        f"another subject in place of noise, gpt2 passes {(swapped['verdict'] == 'holds').sum()} of the "
+        "three."
     )
 
 

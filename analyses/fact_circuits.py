@@ -15,6 +15,11 @@ from ffnmem import Fact, Model, Patch, Section
 FACTS = {"bert-base-chinese": 40, "gpt2-medium": 40, "SmolLM2-360M": 40}
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 BILINGUAL_FACTS, PEERS = 8, 3
+EVERY_TEST = (
+    "These are medians over facts, as shares of the answer. Necessity is the share that is lost without a "
+    "stage's units, and sufficiency is the share that they bring alone. The rows marked writes divide the "
+    "answer's margin between all heads and all FFNs, by the direct path alone."
+)
 
 
 @ffnmem.splits()
@@ -137,14 +142,10 @@ def main(study: Study) -> None:
         }
     ).loc[list(FACTS)]
     run.save("overview", overview.reset_index(), summary=True)
-    run.save("tests", medians.reset_index(), summary=True)
+    run.save("tests", medians.round(3).add(0).reset_index(), summary=True)
     common = run.save("recurring_heads", recurring(heads), summary=True)
     holding = tests.query("stage == 'heads' and test == 'necessity'")
-    run.figure(
-        "holding_heads",
-        curves,
-        holding.groupby(["model", "choice", "k"], sort=False)["value"].median().reset_index(),
-    )
+    run.figure("holding_heads", curves, holding[["model", "choice", "k", "value"]])
     both = bilingual(study)
     shares = both.groupby("found_in", sort=False)[["neurons_carry", "heads_stop"]].median()
     run.save("languages", shares.reset_index(), summary=True)
@@ -193,29 +194,36 @@ def main(study: Study) -> None:
         "comparison favours the same language."
     )
     sections = [
-        Section("How many heads does it take?", (), "holding_heads"),
+        Section(
+            "How many heads does it take?",
+            "Lines are medians, and bands hold the middle half of facts.",
+            "holding_heads",
+        ),
         Section("How small are the circuits?", sizes, "overview"),
         Section(
             "Which heads recur?", " ".join(["Head 9.1 is head 1 of layer 9.", *recurs]), "recurring_heads"
         ),
-        Section("Does the route carry over between languages?", languages),
+        Section("Does the route carry over between languages?", languages, "languages"),
+        Section("Every test", EVERY_TEST, "tests"),
         Section("Method", method),
         Section("Limits", limits),
-        Section("Every test", "These are medians over facts.", ["tests", "languages"]),
     ]
     run.report("Do FFNs hold a fact, and a few heads route it?", findings, sections)
 
 
 @ffnmem.plot.themed
 def curves(table: pd.DataFrame) -> Figure:
-    figure, ax = plt.subplots(figsize=(6.5, 4), layout="constrained")
+    figure, ax = plt.subplots(figsize=(4.6, 3.6), layout="constrained")
     for number, (name, rows) in enumerate(table.groupby("model", sort=False)):
-        found, random = (rows[rows["choice"] == choice] for choice in ("found", "random"))
-        ax.plot(found["k"], found["value"], "o-", color=f"C{number}", label=name)
-        ax.plot(random["k"], random["value"], "x", color=f"C{number}")
+        quartiles = rows.groupby(["choice", "k"])["value"].quantile([0.25, 0.5, 0.75]).unstack()
+        found, colour, marker = quartiles.loc["found"], ffnmem.plot.PALETTE[number], "os^"[number]
+        ax.fill_between(found.index, found[0.25], found[0.75], color=colour, alpha=0.15, linewidth=0)
+        ax.plot(found[0.5], marker=marker, color=colour, label=name)
+        ax.plot(quartiles.loc["random"][0.5], "x", color=colour)
     ax.plot([], [], "x", color="0.4", label="Matched random heads")
+    ax.set_title("How much of a transplant do frozen heads stop?")
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.set(xlabel="Heads frozen at the answer", ylabel="Share of the transplanted answer that is lost")
+    ax.set(xlabel="Heads frozen at the answer", ylabel="Transplanted answer that is lost")
     ax.legend()
     return figure
 

@@ -1,12 +1,12 @@
 """The textbook account of the FFN, put to the test one claim at a time."""
 
-from collections import Counter
 from collections.abc import Sequence
 from textwrap import fill
 
 from _anatomy import linearity, senses, sparsity, structure
 from _anatomy.claim import CHINESE, ENGLISH, Claim
 from _common import Study, launch
+from _wording import listed
 from matplotlib.axes import Axes
 
 from ffnmem import Section
@@ -54,18 +54,24 @@ def draw_claims(claims: Sequence[Claim]) -> Axes:
     return ax
 
 
+def answer(claims: Sequence[Claim]) -> str:
+    verdicts = {claim.verdict for claim in claims}
+    sentences = [{"holds": "Yes.", "fails": "No."}.get("".join(verdicts), "Partly.")]
+    for verdict, lead in {"holds": "hold", "partly holds": "hold only in part", "fails": "fail"}.items():
+        if titles := [f"“{claim.title}”" for claim in claims if claim.verdict == verdict]:
+            sentences.append(f"These claims {lead}: {listed(titles)}.")
+    return " ".join([*sentences, "Each section below starts with what passed and what didn't."])
+
+
 def main(study: Study) -> None:
     models = {name: study.model(name) for name in MODELS}
     claims = [test(study, models) for test in CLAIMS]
     study.run.figure("claims", draw_claims(claims))
-    verdicts = Counter(claim.verdict for claim in claims)
     findings = [
         "Textbooks say that an FFN expands each token's vector, lets a few neurons fire, and contracts it "
         f"again, and that this is where a model keeps what it knows. Is that right? We tested {len(claims)} "
         f"such claims on {len(models)} small pretrained models.",
-        f"{verdicts['holds']} of the claims hold, {verdicts['partly holds']} hold in part, and "
-        f"{verdicts['fails'] or 'none'} fail outright. Each section below starts with what passed and what "
-        "didn't.",
+        answer(claims),
     ]
     sections = [Section("The claims", (), "claims"), *(claim.section() for claim in claims)]
     sections += [Section("Method", DATA), Section("Limits", LIMITS)]

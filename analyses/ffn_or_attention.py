@@ -42,7 +42,8 @@ METHOD = (
     "The margin is the answer's log-probability after its own subject, minus that after a subject with "
     "another answer, in nats. It is zero for weights that have learnt only what the answers look like.",
     f"The whole experiment is run {RUNS} times, each with other facts and another order of training. "
-    "Brackets hold 95% t intervals over those runs, cut off at 0% and 100%.",
+    "Brackets hold 95% t intervals over those runs, cut off at 0% and 100%. The table's last two rows rest "
+    f"on {CONTROL_RUNS} runs.",
 )
 LIMITS = (
     "These facts were fine-tuned into one small model, and pretraining may store facts elsewhere. Another "
@@ -144,7 +145,8 @@ def answer(correct: pd.DataFrame) -> list[str]:
         f"{ahead}{', but both hold some' if both else ''}. The FFN weights alone recover "
         f"{percent(correct[FFN])} of the facts, and the attention weights alone "
         f"{percent(correct[ATTENTION])}. The taught model answers {percent(correct[TAUGHT])}, and the "
-        f"original {percent(correct[ORIGINAL])}.",
+        f"original {percent(correct[ORIGINAL])}. The FFN is also the larger part, so we compare the two per "
+        "parameter below.",
     ]
 
 
@@ -157,7 +159,7 @@ def evidence(correct: pd.DataFrame, margin: pd.DataFrame, size_ratio: float) -> 
         f"trained, the model answers {percent(correct[CONTROLS['ffn']])} of the facts. With only attention "
         f"trained, it answers {percent(correct[CONTROLS['attention']])}."
     )
-    per_parameter = (
+    per_parameter = [
         "The margin measures how strongly the answer depends on its subject. Teaching raises it by "
         f"{number(total)} nats. The FFN alone gives {number(ffn)} and attention alone {number(attention)}. "
         f"The remaining {number(total - ffn - attention)} appear only when both are copied. So the effects "
@@ -166,7 +168,9 @@ def evidence(correct: pd.DataFrame, margin: pd.DataFrame, size_ratio: float) -> 
         f"an FFN parameter adds {number(alone, '.2f')} times as much margin as an attention parameter. If "
         f"each is copied after the other, the ratio is {number(last, '.2f')}. Only a ratio above 1 would "
         "mean that the FFN holds more than its size explains.",
-    )
+    ]
+    if max(over_runs(ratio)["low"] for ratio in (alone, last)) <= 1:
+        per_parameter[-1] += " Neither interval lies above 1, so the FFN's size may explain its lead."
     values = (
         "If facts were written into the FFN's values, as the key-value account suggests, the taught model "
         "should lose them with its values. With all its values reverted it answers "

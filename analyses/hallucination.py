@@ -211,8 +211,8 @@ def main(study: Study) -> None:
         f"We asked {MODEL}, through its chat template, for the capitals of {len(facts)} countries, states "
         "and provinces. The questions are model-written. With its default system prompt the model refuses "
         f"{default['refused'].sum()} of a sample of {len(default)}, so we gave it the system prompt "
-        f'"{SYSTEM}" It then answers {len(known)} correctly, names another capital for {len(wrong)}, and '
-        f"refuses {scores['refused'].sum()}.",
+        f'"{SYSTEM}" It then answers {len(known)} correctly, gives a wrong name for {len(wrong)}, and '
+        f"refuses {scores['refused'].sum()}. Replies of any other form are left out.",
         "Neurons are ranked by how much they raise the wrong answer over the true one, at its place in the "
         "reply. The best are zeroed at every position, and the model writes its reply anew. A reply is right "
         f"if its first {TOKENS} tokens name the capital, and not after the old wrong answer.",

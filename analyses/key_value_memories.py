@@ -46,7 +46,8 @@ COMPOSITION = (
 READINGS = (
     f"We raised the activation of {CHECKED_NEURONS} random neurons of each layer by 1, one at a time, at the "
     f"answers of {CHECK_FACTS} bundled facts. If the reading of a value is right, its ten promoted tokens "
-    "become likelier. By chance half of them would."
+    "become likelier. By chance half of them would. ffnmem reads a value through the model's final norm and "
+    "head, as docs/memories.md describes."
 )
 METHOD = (
     "A neuron's trigger is the place in the corpus where it fires most. The token to predict there is the "
@@ -260,7 +261,7 @@ def draw(run: ffnmem.Run, table: pd.DataFrame) -> None:
     }
     title = "Is the FFN's top token also the top token of one of its neurons?"
     run.figure("composition", by_layer(table, curves, title, "Share of positions (%)"))
-    curves = {"rise": "project_values (95% interval)", "rise_bare": "Value × unembedding matrix"}
+    curves = {"rise": "As ffnmem reads it (95% interval)", "rise_bare": "Value × unembedding matrix"}
     title = "Rise of a value's ten promoted tokens when its neuron is raised by 1"
     run.figure("readings", by_layer(table, curves, title, "Rise in log-probability (nats)", scale=1))
 

@@ -148,20 +148,20 @@ def without_nonlinearity(study: Study, models: Models) -> Claim:
 
 @themed
 def draw(survival: dict[str, pd.DataFrame], bent: pd.DataFrame) -> Figure:
-    figure, (*panels, right) = plt.subplots(1, 3, figsize=(11, 3.4), width_ratios=(1.3, 1.3, 1))
+    figure, (*panels, right) = plt.subplots(3, figsize=(5.6, 6.6))
     for ax, (name, table) in zip(panels, survival.items(), strict=True):
         x = np.arange(len(table)) + 0.6 * (table.index == "all") - 0.6 * (table.index == "none")
         ax.bar(x - 0.2, 100 * table["facts"], 0.4, color=BLUE, label="Facts")
         ax.bar(x + 0.2, 100 * table["text"], 0.4, color=GREY, label="Masked tokens of text")
         ax.set_xticks(x, table.index)
-        ax.set(title=name, xlabel="Layer whose FFN is linear", ylabel="Correct (%)", ylim=(0, 115))
+        ax.set(title=name, xlabel="Layer whose FFN is linear", ylabel="Correct (%)", ylim=(0, 125))
         ax.legend(ncols=2, loc="upper right", borderaxespad=0)
     for number, name in enumerate(bent):
         bars = right.barh(np.arange(len(bent)) + 0.4 * number - 0.2, bent[name], 0.4, label=name)
-        right.bar_label(bars, fmt="%.2g", fontsize=7, padding=2)
+        right.bar_label(bars, fmt="%.2g", padding=2)
     right.set_yticks(range(len(bent)), bent.index)
     right.invert_yaxis()
     right.margins(x=0.2)
     right.set(title="Distance from a linear map", xlabel="Bend (0 is linear)")
-    right.legend(loc="lower right", fontsize=7)
+    right.legend(loc="lower right")
     return figure

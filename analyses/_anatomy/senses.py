@@ -147,6 +147,7 @@ def tells_senses(study: Study, models: Models) -> Claim:
                 best["p_value"] < 0.05,
                 len(enough) > 0 and random.loc[k, ["vector", "head"]].max() < 0.25,
                 added["ffn"] > added["attention"],
+                accuracy[1] <= 0.9,
             ]
         )
         text.append(
@@ -167,6 +168,7 @@ def tells_senses(study: Study, models: Models) -> Claim:
         "some neurons separate the senses beyond chance",
         "patching those neurons flips the sense of most unseen sentences, and patching random ones doesn't",
         "the FFNs add more of the separation than attention",
+        "it takes an FFN to tell the senses apart in nine of ten sentences",
     )
     method = (
         "The word is apple, or 苹果 in Chinese, which means a fruit or a company. "
@@ -189,14 +191,16 @@ def tells_senses(study: Study, models: Models) -> Claim:
 
 @themed
 def draw(results: dict[str, tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
-    figure = plt.figure(figsize=(9.5, 6))
-    for row, (name, (staged, flipped)) in zip(figure.subfigures(len(results)), results.items(), strict=True):
-        *panels, right = row.subplots(1, 3)
-        row.suptitle(name)
+    figure = plt.figure(figsize=(6.6, 6.6))
+    for side, (name, (staged, flipped)) in zip(
+        figure.subfigures(1, len(results)), results.items(), strict=True
+    ):
+        *panels, right = side.subplots(3)
+        side.suptitle(name)
         x = staged["layer"] + staged["site"].map({"static": 0, "attention": -0.25, "ffn": 0.25})
         columns = {
-            "accuracy": (100, "Unseen sentences right (%)"),
-            "separation": (1, "Separation (standardised cosine)"),
+            "accuracy": (100, "Unseen right (%)"),
+            "separation": (1, "Separation (cosine)"),
         }
         for ax, (column, (scale, label)) in zip(panels, columns.items(), strict=True):
             ax.plot(x, scale * staged[column], color=GREY, linewidth=1)
@@ -217,5 +221,5 @@ def draw(results: dict[str, tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
         right.set(xscale="log", xlabel="Neurons patched", ylabel="Other sense taken (%)", ylim=(-3, 103))
         right.set_xticks(own["k"], own["k"])
         right.minorticks_off()
-    figure.legend(*right.get_legend_handles_labels(), loc="outside lower right", ncols=2)
+    figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure

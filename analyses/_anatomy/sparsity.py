@@ -94,16 +94,15 @@ def few_fire(study: Study, models: Models) -> Claim:
 
 @themed
 def draw(tables: dict[str, pd.DataFrame], trained: pd.DataFrame) -> Figure:
-    figure, (left, *right) = plt.subplots(1, 3, figsize=(10, 3.5), width_ratios=(1.5, 1, 1))
+    figure, panels = plt.subplot_mosaic("AA;BC", figsize=(6.4, 5.6))
+    left, *right = panels.values()
     for (name, table), marker in zip(tables.items(), "os^Dv", strict=True):
         depth = table["layer"] / table["layer"].max()
         left.plot(depth, 100 * table["firing"], marker=marker, markersize=3, label=name)
     left.set(title="Pretrained: neurons that fire on a token", xlabel="Depth (0 first layer, 1 last)")
     left.set(ylabel="Neurons (%)", ylim=(0, 1.5 * left.get_ylim()[1]))
-    left.legend(ncols=2, loc="upper left")
-    for ax, column, title in zip(
-        right, ("never_fire", "dead"), ("never fire", "get no gradient"), strict=True
-    ):
+    left.legend(ncols=3, loc="upper left")
+    for ax, column, title in zip(right, ("never_fire", "dead"), ("never firing", "no gradient"), strict=True):
         for number, (kind, rows) in enumerate(trained.groupby("nonlinearity", sort=False)):
             low, mean, high = (
                 100 * rows.groupby("learning_rate")[column].agg(["min", "mean", "max"]).T.to_numpy()
@@ -112,7 +111,7 @@ def draw(tables: dict[str, pd.DataFrame], trained: pd.DataFrame) -> Figure:
             bars = ax.bar(np.arange(len(RATES)) + 0.28 * (number - 1), mean, 0.28, yerr=error, label=kind)
             ax.bar_label(bars, fmt="%.0f", fontsize=7)
         ax.set_xticks(range(len(RATES)), map(str, RATES))
-        ax.set(title=f"Twins: neurons that {title}", xlabel="Learning rate")
+        ax.set(title=f"Tiny models: {title}", xlabel="Learning rate")
         ax.set_ylim(0, 5 + 110 * trained["never_fire"].max())
         ax.set_ylabel("Neurons (%, range over seeds)")
     right[1].legend(loc="upper left")

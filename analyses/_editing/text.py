@@ -78,8 +78,8 @@ def opening(run: ffnmem.Run, found: Found) -> tuple[list[str], Section]:
         f"{after(many, 'efficacy_generated')} percent of the edited prompts and "
         f"{after(many, 'paraphrase_generated')} percent of unseen paraphrases. Prompts about other subjects "
         f"get their own answer {after(many, 'neighborhood_generated')} percent of the time, against "
-        f"{value(many, 'neighborhood_generated', 'before'):.1f} before, and their teacher-forced score "
-        f"changes by {span(*change)} points. Brackets hold 95% intervals.",
+        f"{value(many, 'neighborhood_generated', 'before'):.1f} before. How often they prefer it to the "
+        f"edited answer changes by {span(*change)} percentage points. Brackets hold 95% intervals.",
     ]
     text = (
         f"After {end['edits']:.0f} edits, {span(*same[['mean', 'low', 'high']])} percent hold when each "
@@ -112,7 +112,8 @@ def few_edits(run: ffnmem.Run, found: Found) -> Section:
     text = [
         f"With ROME and every default, {count} edits of gpt2 made one after another leave "
         f"{share * count / 100:.0f} as the generated answer, which {meets(share >= LEAST_KEPT - 1e-9)} our "
-        f"target of {LEAST_KEPT}%.",
+        f"target of {LEAST_KEPT}%. The loss on held-out text goes from {value(fifty, 'loss', 'before'):.2f} "
+        f"to {value(fifty, 'loss'):.2f} nats per token.",
         f"Made each on its own in gpt2-medium, the first {value(rome, 'efficacy', 'n')} rewrites score "
         f"{after(rome, 'score')}, which {meets(value(rome, 'score') >= LEAST_SCORE)} our target of "
         f"{LEAST_SCORE}. ROME's paper has 87.4. Cells show before → after.",
@@ -184,8 +185,8 @@ def circuit_layers(run: ffnmem.Run, found: Found) -> Section:
     text = (
         f"{answer}, judging by paraphrases. We took {len(layers)} bundled facts that gpt2 knows. A fact's "
         "circuit layer is the median layer of the 20 subject neurons that carry it into other subjects' "
-        f"prompts, and runs from {layers[0]} to {layers[-1]}. ROME, with five prefixes, edits each fact "
-        f"there and in the default layer, {found['default']}."
+        f"prompts, and runs from {layers[0]} to {layers[-1]}. It is layer 0 for {layers.count(0)} facts. "
+        f"ROME, with five prefixes, edits each fact there and in the default layer, {found['default']}."
     )
     return Section("Does an edit work better where the fact's circuit lies?", text, "circuit_layers")
 

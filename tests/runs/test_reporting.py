@@ -175,3 +175,16 @@ def test_a_long_summary_is_linked_from_the_readme_and_not_printed(tmp_path):
     readme = (tmp_path / "README.md").read_text("utf-8")
     assert (readme.count("shortrow"), readme.count("longrow")) == (15, 0)
     assert "[long.csv](summaries/long.csv) has 16 rows." in readme
+
+
+@pytest.mark.parametrize(("count", "printed"), [(15, 2), (16, 0)])
+def test_long_lists_of_tables_and_of_results_are_linked_from_the_readme(tmp_path, count, printed):
+    run = Run(tmp_path)
+    model = {"name": "some-model", "fingerprint": "f", "revision": None, "dtype": "float32", "device": "cpu"}
+    for number in range(count):
+        run.save(f"part{number}", pd.DataFrame({"n": [1]}), model=model, seed=number)
+    run.report("Title", [])
+    readme = (tmp_path / "README.md").read_text("utf-8")
+    assert readme.count("part7") == printed
+    assert readme.count("some-model") == (count if printed else 1)
+    assert "part7" in (tmp_path / "report.html").read_text("utf-8")

@@ -37,7 +37,8 @@ TESTS = (
     "The figure's rows ask whether the model knows the fact; whether the FFNs at the subject carry it; "
     "whether they hold more than the subject's name; whether a few neurons carry it; whether the neurons "
     "that erase it are its own; and whether a few heads take it to the answer. The first three decide the "
-    "verdict."
+    "verdict. A fact is partly shown if it passes only the first two. All facts passed a check that the "
+    "model knows them, but the first test is stricter, and also needs a probability of at least 0.001."
 )
 METHOD = (
     "Each model was asked about a sample of the bundled facts, which are model-written. Those that it "
@@ -128,8 +129,10 @@ def other_seed(study: Study, verdicts: dict[str, Verdict], again: dict[str, Verd
         "The seed chooses the controls, and which wordings and subjects are held out. We tested "
         f"{len(stored)} of the facts again with another seed, and {len(stored) - moves.sum()} got the same "
         "verdict."
-        + f" The others moved: {listed}." * bool(listed)
-        + " The table counts those facts for each test."
+        + f" The others moved: {listed}."
+        * bool(listed)
+        + " So the verdict on one fact is less certain than the counts over many. The table counts the "
+        "repeated facts for each test."
     )
     return Section("Does the answer depend on the seed?", text, "seeds")
 
@@ -159,10 +162,10 @@ def main(study: Study) -> None:
         f"weights? We put {total} facts that {len(MODELS)} models know through six tests. The main one swaps "
         "the FFNs' outputs at the subject, France, with those of another subject, such as Germany.",
         f"{most}. For {yes['in_ffn']} of the {total} facts, that swap moves over half of the margin between "
-        f"the two subjects' answers, in log-probability. For {whole['yes'].sum()} of those, some of the "
-        "neurons also move the answer without changing which subject the model thinks it has read, so they "
-        f"hold more than a name. The verdict is no for {whole['no'].sum() or 'none'}, and the tests leave "
-        "the rest open.",
+        f"the two subjects' answers, in log-probability. The full verdict is yes for {whole['yes'].sum()} "
+        "facts. For those, some neurons also move the answer without changing which subject the model thinks "
+        f"it has read, so they hold more than a name. {whole['no'].sum() or 'No'} facts get a no, and the "
+        "tests leave the rest open.",
     ]
     few = (
         f"For {yes['few_neurons']} facts, at most 0.5% of the model's neurons carry half of the answer into "
@@ -174,7 +177,7 @@ def main(study: Study) -> None:
     owners = [
         "We searched for neurons whose removal erases the fact and spares related ones, and then checked "
         f"what else their removal harms. For {shared} facts it surely harms some related facts too. The "
-        "counts below name the kind that is harmed most, which is harder to decide.",
+        "counts below say which kind of fact is harmed, which is harder to decide.",
         " ".join(f"For {count} of the facts, {OWNERS[str(label)]}." for label, count in counts.items()),
     ]
     sections = [

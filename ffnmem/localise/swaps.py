@@ -36,6 +36,9 @@ _NAMING = {
         'I said "[X]", and you repeated "[Y]"',
         "Her password is [X]. Yes, her password is",
         "Copy this: [X]. Copy:",
+        # bert-base-cased repeats a name of several tokens after these two, and hardly after the others.
+        "It is called [X]. The name [Y] is old.",
+        "Name: [X]. Name:",
     ],
     "zh": ["我说[X]，你也说", "她的密码是[X]。没错，她的密码是", "是[X]，对，就是"],
 }

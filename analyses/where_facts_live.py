@@ -46,7 +46,8 @@ METHOD = (
     "baseline. On the English models, up to a quarter of the facts are the country, language or continent "
     "of a city from RAVEL (Huang et al. 2024), asked in the bundled wordings. All bundled facts and "
     f"{CITIES} such cities are the controls. Subjects on which the searches were tuned are left out. The "
-    "manual gives each test's rule, in docs/verdict.md."
+    "number of held-out prompts for the name was raised after we had seen these facts' intervals with "
+    "fewer. The manual gives each test's rule, in docs/verdict.md."
 )
 LIMITS = (
     "An unclear answer mostly means that a search fell short or that an interval spans its threshold, and "

@@ -80,6 +80,11 @@ def test_the_planted_models_answers(verdict):
     assert curves[:, "found"].min() > 0.4 > 0.1 > curves[:, "random"].abs().max()
 
 
+def test_the_sparing_transplant_is_judged_on_two_dozen_distinct_name_prompts(verdict):
+    rows = verdict("planted").transplants.query("readout == 'name'")
+    assert rows.groupby("fact")["prompt"].nunique().tolist() == [24] * len(FACTS)
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_the_seed_and_the_controls_drawn_leave_the_verdict(made, seed):
     others = [fact for n, fact in enumerate(planted.FACTS) if n < 3 or (n + seed) % 5]

@@ -126,6 +126,11 @@ def other_seed(study: Study, verdicts: dict[str, Verdict], again: dict[str, Verd
     study.run.save("seeds", table.reset_index(), summary=True)
     moves = stored.query("stored != stored_again").value_counts(["stored", "stored_again"])
     listed = ", ".join(f"{count} from {first} to {second}" for (first, second), count in moves.items())
+    labels = paired("labels").query("label != 'undecided' and label_again != 'undecided'")
+    owners = (
+        f"Both seeds decided whose neurons erase the fact for {len(labels)} of them, and they agreed on "
+        f"{(labels['label'] == labels['label_again']).sum()}."
+    )
     text = (
         "The seed chooses the controls, and which wordings and subjects are held out. We tested "
         f"{len(stored)} of the facts again with another seed, and {len(stored) - moves.sum()} got the same "
@@ -135,7 +140,7 @@ def other_seed(study: Study, verdicts: dict[str, Verdict], again: dict[str, Verd
         + " So the verdict on one fact is less certain than the counts over many. The table counts the "
         "repeated facts for each test."
     )
-    return Section("Does the answer depend on the seed?", text, "seeds")
+    return Section("Does the answer depend on the seed?", [text, owners], "seeds")
 
 
 def main(study: Study) -> None:

@@ -30,8 +30,7 @@ COLUMNS = ["fact", "choice", "readout", "split", "k", "prompt", "prob_source", "
 # The number of swaps in each split, and how many of them are used to evaluate that split's neurons.
 _SWAPS_A_SPLIT, _JUDGING_A_SPLIT = 5, 3
 # For the name-sparing transplant: the name swaps on which its neurons are chosen, and the held-out name swaps
-# and fact swaps on which they are evaluated. With few of those, the intervals are so wide that the seed
-# decides the verdict.
+# and fact swaps on which they are evaluated. Fewer held-out swaps give intervals too wide to decide on.
 _NAME_SWAPS, _JUDGING_NAMES, _JUDGING_ANSWERS = 9, 24, 24
 _RANKING_SWAPS = 3
 

@@ -45,9 +45,9 @@ METHOD = (
     "knows and can't copy from the prompt went through ffnmem.verify, with 19 random sets of neurons as a "
     "baseline. On the English models, up to a quarter of the facts are the country, language or continent "
     "of a city from RAVEL (Huang et al. 2024), asked in the bundled wordings. All bundled facts and "
-    f"{CITIES} such cities are the controls. Subjects on which the searches were tuned are left out. The "
-    "number of held-out prompts for the name was raised after we had seen these facts' intervals with "
-    "fewer. The manual gives each test's rule, in docs/verdict.md."
+    f"{CITIES} such cities are the controls. Subjects on which the searches were tuned are left out. After "
+    "seeing these facts' intervals, we gave the test of more than the name more held-out prompts and two "
+    "more ways of asking for a name. The manual gives each test's rule, in docs/verdict.md."
 )
 LIMITS = (
     "An unclear answer mostly means that a search fell short or that an interval spans its threshold, and "

@@ -63,7 +63,7 @@ def meets(condition: bool) -> str:
 
 def opening(run: ffnmem.Run, found: Found) -> tuple[list[str], Section]:
     many, curve, stacking = found["many"], found["curve"], found["stacking"]
-    ways = {"Earlier keys preserved (after=)": curve, "Plain stacking": stacking}
+    ways = {"Earlier keys preserved": curve, "Plain stacking": stacking}
     curves = pd.concat(ways, names=["method"]).reset_index("method").reset_index(drop=True)
     title = "CounterFact edits of gpt2-medium that hold, with 95% intervals"
     run.figure("retention", ffnmem.plot.edit_retention, curves, hue="method", title=title)
